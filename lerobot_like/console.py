@@ -1,0 +1,52 @@
+"""Messages and progress bars. Only the main process shows them."""
+
+import os
+import sys
+import time
+from types import TracebackType
+from typing import Self
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_PLAIN_LINES = 30
+
+
+def _is_main() -> bool:
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _is_main():
+        tqdm.write(message, file=sys.stdout)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if _is_main():
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+class Progress:
+    """A bar on a terminal, and now and then a plain line in a log file."""
+
+    def __init__(self, label: str, total: int, unit: str, done: int = 0) -> None:
+        self._label, self._total, self._unit, self._done = label, total, unit, done
+        self._last_line = time.monotonic()
+        self._bar = None
+        if _is_main() and sys.stderr.isatty():
+            self._bar = tqdm(desc=label, total=total, initial=done, unit=f" {unit}", leave=False)
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_PLAIN_LINES:
+            self._last_line = time.monotonic()
+            say(f"{self._label}: {self._done} of {self._total} {self._unit}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if self._bar is not None:
+            self._bar.close()

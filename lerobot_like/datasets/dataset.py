@@ -1,0 +1,128 @@
+"""The chosen episodes of a dataset, as one run of rows."""
+
+import hashlib
+import operator
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lerobot_like.datasets import statistics
+from lerobot_like.datasets.config import find_dataset
+from lerobot_like.datasets.frames import CachedFrames, open_frames
+from lerobot_like.datasets.lerobot_v3 import LeRobotV3Reader
+from lerobot_like.datasets.reader import Reader
+from lerobot_like.datasets.windows import window_rows
+from lerobot_like.errors import InputError
+from lerobot_like.features import ACTION, ENV_STATE, Arrays, Batch, Feature, Stats, Windows, pad_key
+
+_PICTURES_FOR_STATS = 200
+
+
+class Dataset(torch.utils.data.Dataset):
+    """Numbers are held in memory; pictures come from the frame cache or the decoder."""
+
+    def __init__(self, reader: Reader, episodes: Iterable[int] | None = None, cache: bool = True) -> None:
+        self.root, self.fps, self.tasks = reader.root, reader.fps, reader.tasks
+        self.episodes = _choose_episodes(reader, episodes)
+        self._starts = np.cumsum([0] + [reader.lengths[episode] for episode in self.episodes])
+        self._columns = reader.read_columns(self.episodes)
+        self._cameras = {key: open_frames(reader, key, self.episodes, cache) for key in reader.camera_keys}
+        self.features = {
+            key: Feature("VISUAL", (3, *frames.shape[:2])) for key, frames in self._cameras.items()
+        }
+        for key, column in self._columns.items():
+            if key == ACTION or key.startswith("observation."):
+                shape = column.shape[1:] or (1,)  # The format stores size 1 as a scalar.
+                self._columns[key] = column.astype(np.float32).reshape(-1, *shape)
+                self.features[key] = Feature(
+                    "ACTION" if key == ACTION else "ENV" if key == ENV_STATE else "STATE", shape
+                )
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Batch:
+        """One frame under LeRobot's keys. Images are (3, height, width) uint8."""
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"there is no frame {index} in a dataset of {len(self)}")
+        batch = self.read(np.array([index % len(self)]), dict.fromkeys([*self._cameras, *self._columns]))
+        return {key: values[0].contiguous() for key, values in batch.items()}
+
+    def read(self, rows: np.ndarray, windows: Windows) -> Batch:
+        """One sample per row. A key with a window gets a time axis after the batch's, and a padding mask."""
+        batch = {}
+        for key, offsets in windows.items():
+            wanted = rows
+            if offsets is not None:
+                wanted, padding = window_rows(rows, offsets, self._starts)
+                batch[pad_key(key)] = torch.from_numpy(padding)
+            if key in self._cameras:
+                # Only the axes move. The memory stays channels-last, which convolutions prefer.
+                batch[key] = torch.from_numpy(self._cameras[key].read(wanted)).movedim(-1, -3)
+            else:
+                batch[key] = torch.from_numpy(self._columns[key][wanted])
+        return batch
+
+    def count_unpadded(self, rows: np.ndarray, offsets: range) -> int:
+        return int(np.count_nonzero(~window_rows(rows, offsets, self._starts)[1]))
+
+    def fill_cache(self, keys: Iterable[str], part: int = 0, parts: int = 1) -> None:
+        for key in keys:
+            if isinstance(frames := self._cameras.get(key), CachedFrames):
+                frames.fill(part, parts)
+
+    def stats(self, keys: Iterable[str], use_imagenet_stats: bool) -> Stats:
+        """Computed from the chosen episodes, so they cannot be stale or missing."""
+        return {key: self._stats_of(key, use_imagenet_stats) for key in keys}
+
+    def fingerprint(self) -> str:
+        """Tells whether two copies hold the same episodes, wherever they lie."""
+        digest = hashlib.sha256(self._starts.astype("<i8").tobytes())
+        for key in sorted(self.features.keys() & self._columns.keys()):
+            digest.update(self._columns[key].tobytes())
+        return digest.hexdigest()[:16]
+
+    def _stats_of(self, key: str, use_imagenet_stats: bool) -> Arrays:
+        if key in self._cameras:
+            if use_imagenet_stats:
+                return statistics.IMAGENET_STATS
+            rows = np.linspace(0, len(self) - 1, min(len(self), _PICTURES_FOR_STATS)).astype(int)
+            pictures = (self._cameras[key].read(row[None]) for row in rows)
+            return statistics.picture_stats(statistics.colour_counts(pictures))
+        if len(broken := np.argwhere(~np.isfinite(self._columns[key]))):
+            episode = self.episodes[np.searchsorted(self._starts, broken[0, 0], side="right") - 1]
+            raise InputError(
+                f"{key} has a NaN or infinite value in episode {episode} of {self.root}. "
+                "Mend it, or leave the episode out with --dataset.episodes."
+            )
+        return statistics.column_stats(self._columns[key])
+
+
+def load_dataset(
+    path_or_repo_id: str | os.PathLike, episodes: Iterable[int] | None = None, *, cache: bool = True
+) -> Dataset:
+    """Open a dataset in a folder, or by its id in LeRobot's local cache."""
+    return Dataset(open_reader(find_dataset(path_or_repo_id)), episodes, cache)
+
+
+def open_reader(root: Path) -> Reader:
+    return LeRobotV3Reader(root.absolute())
+
+
+def _choose_episodes(reader: Reader, episodes: Iterable[int] | None) -> list[int]:
+    """In the dataset's own order, as LeRobot has them."""
+    chosen = sorted(reader.lengths if episodes is None else map(operator.index, episodes))
+    if not chosen or not reader.lengths:
+        raise InputError(f"no episodes to read from {reader.root}: it is empty, or --dataset.episodes is.")
+    if len(set(chosen)) < len(chosen):
+        raise InputError("--dataset.episodes names an episode twice. Name each once.")
+    if missing := [episode for episode in chosen if episode not in reader.lengths]:
+        raise InputError(
+            f"{reader.root} has no episode {missing[0]}: its {len(reader.lengths)} episodes run from "
+            f"{min(reader.lengths)} to {max(reader.lengths)}. Check --dataset.episodes."
+        )
+    return chosen

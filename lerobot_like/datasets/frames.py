@@ -1,0 +1,140 @@
+"""One camera's pictures by row: decoded on demand, or kept in a memory-mapped file that a host shares."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lerobot_like import console
+from lerobot_like.datasets.reader import Reader
+from lerobot_like.errors import InputError
+from lerobot_like.files import cache_home
+
+_CACHE_VERSION = 1
+_SHARE_OF_FREE_DISK = 0.8
+
+
+class Frames:
+    """Decodes whatever is asked for."""
+
+    def __init__(self, reader: Reader, key: str, episodes: list[int]) -> None:
+        self._reader, self._key, self._episodes = reader, key, episodes
+        self._sources = sorted({path for episode in episodes for path in reader.frame_sources(key, episode)})
+        self._starts = np.cumsum([0] + [reader.lengths[episode] for episode in episodes])
+        # The first picture is a surer guide to the size than the metadata.
+        self.shape: tuple[int, ...] = next(reader.read_frames(key, episodes[0], range(1))).shape
+
+    @property
+    def n_bytes(self) -> int:
+        return int(self._starts[-1]) * int(np.prod(self.shape))
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """(*rows.shape, height, width, 3) uint8."""
+        pictures = np.empty((*rows.shape, *self.shape), np.uint8)
+        for row in np.unique(rows):
+            slot = int(self._slots(row))
+            offset = int(row - self._starts[slot])
+            (picture,) = self._reader.read_frames(self._key, self._episodes[slot], range(offset, offset + 1))
+            pictures[rows == row] = self._checked(picture, slot)
+        return pictures
+
+    def _slots(self, rows: np.ndarray) -> np.ndarray:
+        """Where in the list of episodes each row lies."""
+        return np.searchsorted(self._starts, rows, side="right") - 1
+
+    def _checked(self, picture: np.ndarray, slot: int) -> np.ndarray:
+        if picture.shape != self.shape:
+            raise InputError(
+                f"{self._key} has shape {picture.shape} in episode {self._episodes[slot]} of {self._reader.root}, "
+                f"but {self.shape} in episode {self._episodes[0]}. Choose one size with --dataset.episodes."
+            )
+        return picture
+
+
+class CachedFrames(Frames):
+    """Decodes each episode once. The file holds all pictures, then one byte per episode that says "whole".
+
+    That byte is written after the pictures are on disk, so a kill leaves nothing half trusted. There is no
+    lock: two processes that decode the same episode write the same bytes.
+    """
+
+    def __init__(self, reader: Reader, key: str, episodes: list[int]) -> None:
+        super().__init__(reader, key, episodes)
+        self._choice = _digest(str(reader.root.resolve()), key, episodes)
+        versions = [(path.stat().st_size, path.stat().st_mtime_ns) for path in self._sources]
+        self.path = cache_home() / "frames" / f"{self._choice}-{_digest(_CACHE_VERSION, versions)}.uint8"
+        self._file: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker maps the file again; pickling the map would copy every picture.
+        return {**self.__dict__, "_file": None, "_pictures": None, "_whole": None}
+
+    def open(self) -> None:
+        """Create and map the file. Raises OSError if it cannot be written or would not fit."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        for other in self.path.parent.glob(f"{self._choice}-*"):
+            if other != self.path:  # Decoded from files that have changed since.
+                other.unlink(missing_ok=True)
+        written = self.path.stat().st_blocks * 512 if self.path.exists() else 0
+        free = shutil.disk_usage(self.path.parent).free
+        if self.n_bytes - written > _SHARE_OF_FREE_DISK * free:
+            raise OSError(f"it needs {self.n_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+        self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+        self._file.truncate(self.n_bytes + len(self._episodes))
+        mapped = np.asarray(np.memmap(self._file, np.uint8, mode="r"))
+        self._pictures = mapped[: self.n_bytes].reshape(-1, *self.shape)
+        self._whole = mapped[self.n_bytes :]
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        if self._file is None:
+            self.open()
+        for slot in self._slots(rows).flat:
+            self._ensure(slot)
+        return self._pictures[rows]
+
+    def fill(self, part: int = 0, parts: int = 1) -> None:
+        """Decode all that is missing. Of `parts` processes that do so together, each starts on its own part."""
+        slots = sorted(np.flatnonzero(self._whole == 0), key=lambda slot: ((slot - part) % parts, slot))
+        if slots:
+            console.say(f"caching {self._key} ({self.n_bytes / 1e9:.2f} GB) in {self.path.parent}")
+        with console.Progress("caching frames", len(slots), "episodes") as progress:
+            for slot in slots:
+                self._ensure(slot)
+                progress.advance()
+
+    def _ensure(self, slot: int) -> None:
+        if self._whole[slot]:
+            return
+        start, stop = self._starts[slot : slot + 2]
+        pictures = self._reader.read_frames(self._key, self._episodes[slot], range(stop - start))
+        for row, picture in enumerate(pictures, start):
+            self._write(self._checked(picture, slot).tobytes(), row * picture.nbytes)
+        os.fsync(self._file.fileno())
+        self._write(b"\1", self.n_bytes + slot)
+
+    def _write(self, content: bytes, offset: int) -> None:
+        # Not through the map: there a full disk would be a crash instead of an error.
+        while content:
+            written = os.pwrite(self._file.fileno(), content, offset)
+            content, offset = content[written:], offset + written
+
+
+def open_frames(reader: Reader, key: str, episodes: list[int], cache: bool) -> Frames:
+    if cache:
+        cached = CachedFrames(reader, key, episodes)
+        try:
+            cached.open()
+            return cached
+        except OSError as error:
+            console.warn(
+                f"{key} will be decoded on demand, which is slower, as its cache cannot be kept in "
+                f"{cached.path.parent}: {error.strerror or error}. LEROBOT_LIKE_CACHE chooses another folder."
+            )
+    return Frames(reader, key, episodes)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

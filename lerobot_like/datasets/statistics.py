@@ -1,0 +1,44 @@
+"""Per-column statistics, in the shapes that LeRobot stores."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from lerobot_like.features import Arrays
+
+IMAGENET_STATS = {
+    name: np.array(values).reshape(3, 1, 1)
+    for name, values in {
+        "mean": (0.485, 0.456, 0.406),
+        "std": (0.229, 0.224, 0.225),
+        "min": (0.0, 0.0, 0.0),
+        "max": (1.0, 1.0, 1.0),
+    }.items()
+}
+
+
+def column_stats(values: np.ndarray) -> Arrays:
+    """Over the rows of `values`. A scalar column counts as size 1."""
+    values = values.astype(np.float64).reshape(len(values), *(values.shape[1:] or (1,)))
+    return {"min": values.min(0), "max": values.max(0), "mean": values.mean(0), "std": values.std(0)}
+
+
+def colour_counts(pictures: Iterable[np.ndarray]) -> np.ndarray:
+    """(3, 256): how often each channel has each level. Counts from several sources simply add."""
+    counts = np.zeros((3, 256), np.int64)
+    for picture in pictures:
+        for channel in range(3):
+            counts[channel] += np.bincount(picture[..., channel].ravel(), minlength=256)
+    return counts
+
+
+def picture_stats(counts: np.ndarray) -> Arrays:
+    levels, shares = np.arange(256) / 255, counts / counts.sum(1, keepdims=True)
+    mean = shares @ levels
+    stats = {
+        "min": np.where(counts > 0, levels, 1).min(1),
+        "max": np.where(counts > 0, levels, 0).max(1),
+        "mean": mean,
+        "std": np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1)),
+    }
+    return {name: values.reshape(3, 1, 1) for name, values in stats.items()}

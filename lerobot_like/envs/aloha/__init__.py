@@ -1,0 +1,1 @@
+"""gym-aloha's two tasks: two ViperX arms under joint position control."""

@@ -1,0 +1,39 @@
+"""What every environment's config offers, without importing the simulator."""
+
+import abc
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import draccus
+
+from lerobot_like.features import Feature
+
+if TYPE_CHECKING:
+    from lerobot_like.envs.simulator import Simulator
+
+
+@dataclass
+class EnvConfig(draccus.ChoiceRegistry, abc.ABC):
+    """Subclasses register under the name that `--env.type` takes."""
+
+    task: str
+    episode_length: int
+
+    fps: ClassVar[int]
+    # Fields that change the pictures but not their shape. Evaluation takes them from the recording.
+    look_fields: ClassVar[tuple[str, ...]] = ()
+
+    @abc.abstractmethod
+    def features(self) -> dict[str, Feature]:
+        """The observations and the action."""
+
+    @abc.abstractmethod
+    def check_machine(self, gpu: int | None = None) -> None:
+        """Raise InputError if the simulator cannot run here. It will render on CUDA device `gpu`."""
+
+    @abc.abstractmethod
+    def video_problem(self) -> str | None:
+        """Why videos cannot be rendered here, if they cannot."""
+
+    @abc.abstractmethod
+    def make(self) -> "Simulator": ...

@@ -1,0 +1,88 @@
+"""Convolutional networks that turn a picture into a grid of features."""
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lerobot_like.errors import InputError, first_line
+
+
+class FrozenBatchNorm(nn.Module):
+    """Fixed statistics and scale, so a sample's features do not depend on its batch, or on how that is split."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int, **placement: Any) -> None:
+        super().__init__()
+        for name, neutral in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
+            self.register_buffer(name, torch.full((channels,), neutral, **placement))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.batch_norm(features, self.running_mean, self.running_var, self.weight, self.bias)
+
+
+class LightBackbone(nn.Sequential):
+    """Four strided convolutions, small enough to train on a CPU. One feature per 16x16 pixels."""
+
+    num_features = 64
+
+    def __init__(self) -> None:
+        super().__init__()
+        for inputs, outputs in (3, 16), (16, 32), (32, 64), (64, self.num_features):
+            convolution = nn.Conv2d(inputs, outputs, kernel_size=3, stride=2, padding=1)
+            nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
+            self.extend([convolution, nn.ReLU(inplace=True)])
+
+
+def make_backbone(name: str, dilate_last_stage: bool = False) -> tuple[nn.Module, int]:
+    """A backbone with random weights, and its number of output channels."""
+    backbone: Any
+    if name == "light":
+        backbone = LightBackbone()
+    else:
+        import timm
+
+        if not (re.fullmatch(r"(wide_)?res(net|next)\w+", name) and timm.is_model(name)) or "v2" in name:
+            raise InputError(
+                f"--policy.vision_backbone={name} is unknown. Use light, or a ResNet such as resnet18."
+            )
+        backbone = timm.create_model(
+            name,
+            num_classes=0,
+            global_pool="",
+            output_stride=16 if dilate_last_stage else 32,
+            norm_layer=FrozenBatchNorm,
+            zero_init_last=False,  # A frozen scale of zero would switch its block off for good.
+        )
+    return backbone.to(memory_format=torch.channels_last), backbone.num_features
+
+
+def timm_name(backbone: str, weights: str) -> str:
+    """timm's name for `weights`, which may be torchvision's name (as in LeRobot's configs) or timm's tag."""
+    family, _, tag = weights.rpartition(".")
+    if family and family.lower().removesuffix("_weights") != backbone:
+        raise InputError(
+            f"--policy.pretrained_backbone_weights={weights} is not for --policy.vision_backbone={backbone}. "
+            "Name that backbone's weights, or null for random ones."
+        )
+    return f"{backbone}." + {"IMAGENET1K_V1": "tv_in1k", "IMAGENET1K_V2": "tv2_in1k"}.get(tag, tag)
+
+
+def load_pretrained(backbone: nn.Module, name: str) -> None:
+    """Fill `backbone` from the Hugging Face hub or its local cache. `name` is timm's."""
+    import timm
+
+    try:
+        published = timm.create_model(name, pretrained=True).state_dict()
+    except Exception as error:  # The hub's client raises many kinds, which differ between its versions.
+        raise InputError(
+            f"cannot get the backbone weights timm/{name}: {first_line(error)}. Check the name and the "
+            "connection, or start from random weights with --policy.pretrained_backbone_weights=null."
+        ) from error
+    backbone.load_state_dict({key: published[key] for key in backbone.state_dict()})

@@ -1,0 +1,35 @@
+# A small ACT that learns the cube transfer from pixels and joints in minutes, on two CPU cores.
+num_processes: 2
+steps: 5000
+batch_size: 32
+log_freq: 250
+save_freq: 2500
+eval_freq: 5000
+
+env:
+  type: aloha
+  task: AlohaTransferCube-v0
+  observation_height: 96
+  observation_width: 128
+  render_quality: fast
+record:
+  n_episodes: 80
+eval:
+  n_episodes: 100
+
+policy:
+  type: act
+  vision_backbone: light
+  pretrained_backbone_weights: null
+  dim_model: 64
+  n_heads: 4
+  dim_feedforward: 128
+  n_encoder_layers: 1
+  dropout: 0.0
+  use_vae: false  # A scripted expert has only one style.
+  n_vae_encoder_layers: 1
+  optimizer_lr: 2.0e-3
+  optimizer_lr_backbone: 2.0e-3
+scheduler:
+  type: cosine
+  num_warmup_steps: 200

@@ -1,0 +1,28 @@
+"""The `lerobot-like` program."""
+
+import importlib
+import sys
+
+VERBS = {
+    "train": "Train a policy, and evaluate it as it learns.",
+    "eval": "Score a checkpoint in simulation.",
+    "record": "Record scripted demonstrations as a LeRobot v3.0 dataset.",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    verb, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if verb in VERBS:
+        return importlib.import_module(f"lerobot_like.scripts.{verb}").main(rest)
+    if verb in ("-h", "--help"):
+        print("usage: lerobot-like VERB [--flag=value ...]\n")
+        print("\n".join(f"  {name:<8} {job}" for name, job in VERBS.items()))
+        print("\n`lerobot-like VERB --help` lists a verb's flags.")
+        return 0
+    found = f"there is no verb {verb!r}" if verb else "a verb is missing"
+    print(f"error: {found}. Use one of: {', '.join(VERBS)}.", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

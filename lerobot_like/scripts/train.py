@@ -1,0 +1,31 @@
+import sys
+from typing import Any
+
+from lerobot_like.backends import launch
+from lerobot_like.scripts.command import SOURCES_WITH_PRESET, Work, run_command, world_size
+from lerobot_like.training.checks import check_train
+from lerobot_like.training.config import TrainConfig
+from lerobot_like.training.run_folder import RunFolder
+from lerobot_like.training.sources import resolve_train
+
+
+def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
+    config, start = resolve_train(flags)
+    check_train(config, world_size(config.num_processes))
+    if config.output_dir and launch.launched_world() is None:  # Ranks leave this to their main process.
+        RunFolder(config.output_dir).check_usable(may_hold_run=start.in_place)
+
+    def work() -> None:
+        from lerobot_like.training.train import train
+
+        train(config, start)
+
+    return config.num_processes, work
+
+
+def main(arguments: list[str] | None = None) -> int:
+    return run_command("train", arguments, TrainConfig, SOURCES_WITH_PRESET, prepare)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Training, evaluation and recording: where datasets, policies, simulators and backends meet."""

@@ -1,0 +1,88 @@
+"""Refusing what cannot work before any time is spent on it. Imports no torch."""
+
+from collections.abc import Mapping
+
+from lerobot_like import console
+from lerobot_like.backends import launch
+from lerobot_like.envs import EnvConfig
+from lerobot_like.errors import InputError, require_extra
+from lerobot_like.features import Feature, camera_keys
+from lerobot_like.policies import PolicyConfig
+from lerobot_like.training.config import EvalConfig, TrainConfig
+
+_DEFAULT_VIDEOS = 2
+# Rules of thumb: with fewer samples than this, a device spends its step on overhead and on the exchange.
+_WORTHWHILE_BATCH = {"cpu": 4, "accelerator": 8}
+
+
+def check_train(config: TrainConfig, n_processes: int) -> None:
+    if not config.dataset.is_given and config.env is None:
+        raise InputError(
+            "there is nothing to train on. Set --dataset.root, or --env.type=aloha to record a dataset."
+        )
+    if config.batch_size % n_processes:
+        below = config.batch_size // n_processes * n_processes
+        sizes = " or ".join(str(size) for size in (below, below + n_processes) if size)
+        raise InputError(
+            f"--batch_size={config.batch_size} cannot be split over {n_processes} processes. Use {sizes}."
+        )
+    config.backend.resolve(n_processes)
+    if config.wandb.enable:
+        require_extra("wandb", "wandb", "--wandb.enable")
+    if config.dataset.is_given:
+        config.dataset.folder()
+
+
+def check_fits_dataset(policy: PolicyConfig, offered: Mapping[str, Feature], source: str) -> None:
+    if misfit := _misfit(policy, offered, source):
+        raise InputError(f"{misfit[1]}. Use a dataset that fits, or a policy made for this one.")
+
+
+def check_fits_env(policy: PolicyConfig, env: EnvConfig) -> None:
+    offered = env.features()
+    if misfit := _misfit(policy, offered, "the environment"):
+        key, complaint = misfit
+        if key in offered and key in camera_keys(policy.features):
+            height, width = policy.features[key].shape[1:]
+            raise InputError(
+                f"{complaint}. Set --env.observation_height={height} --env.observation_width={width}."
+            )
+        flag = "--env.task" if key in offered else "--env.obs_type"
+        raise InputError(f"{complaint}. Check {flag}; with --env=null, training needs no environment.")
+
+
+def count_videos(config: EvalConfig, env: EnvConfig) -> int:
+    problem = env.video_problem()
+    if problem and config.n_videos:
+        raise InputError(f"videos cannot be made, since {problem} (--eval.n_videos=0 needs no OpenGL.)")
+    if problem and config.n_videos is None:
+        console.warn(f"there will be no videos, since {problem}")
+        return 0
+    return min(config.n_episodes, _DEFAULT_VIDEOS if config.n_videos is None else config.n_videos)
+
+
+def warn_of_little_work(batch_size: int, n_processes: int, n_local_processes: int, on_cpu: bool) -> None:
+    share, enough = batch_size // n_processes, _WORTHWHILE_BATCH["cpu" if on_cpu else "accelerator"]
+    if n_processes > 1 and share < enough:
+        console.warn(
+            f"--batch_size={batch_size} leaves each of {n_processes} devices only {share} per step, which is "
+            f"probably too little work to gain from them. Use fewer processes, or --batch_size={enough * n_processes} "
+            "(another recipe)."
+        )
+    if on_cpu and n_local_processes > launch.usable_cores():
+        console.warn(
+            f"{n_local_processes} processes share {launch.usable_cores()} cores, and will slow each other down."
+        )
+
+
+def _misfit(policy: PolicyConfig, offered: Mapping[str, Feature], source: str) -> tuple[str, str] | None:
+    """The first key that does not fit, and how."""
+    for key, feature in policy.features.items():
+        if key not in offered:
+            return key, f"the policy expects {key}, but {source} gives only {', '.join(offered)}"
+        if offered[key].shape != feature.shape:
+            return (
+                key,
+                f"the policy expects {key} at {feature.size_text}, but {source} gives {offered[key].size_text}",
+            )
+    return None

@@ -1,0 +1,126 @@
+"""Scoring a policy in simulation, with the episodes shared among processes."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lerobot_like import console, files
+from lerobot_like.backends.device_env import DeviceEnv
+from lerobot_like.envs import EnvConfig
+from lerobot_like.policies.policy import Policy
+from lerobot_like.settings import to_dict
+from lerobot_like.training.checks import count_videos
+from lerobot_like.training.config import EvalConfig
+
+if TYPE_CHECKING:
+    from lerobot_like.training.rollout import EpisodeResult
+
+_FORMAT_VERSION = 1
+
+
+@dataclass
+class Score:
+    env: EnvConfig
+    episodes: list["EpisodeResult"]
+    seconds: float
+
+    def overall(self) -> dict[str, Any]:
+        episodes, n = self.episodes, len(self.episodes)
+        successes = sum(episode.success for episode in episodes)
+        overall = {
+            "pc_success": 100 * successes / n,
+            "pc_success_ci95": [100 * bound for bound in wilson_interval(successes, n)],
+            "avg_max_reward": statistics.fmean(episode.max_reward for episode in episodes),
+            "avg_sum_reward": statistics.fmean(episode.sum_reward for episode in episodes),
+            "n_episodes": n,
+            "n_unstable": sum(episode.unstable for episode in episodes),
+            "eval_s": self.seconds,
+        }
+        if episodes[0].held is not None:
+            overall["pc_held"] = 100 * sum(bool(episode.held) for episode in episodes) / n
+        return overall
+
+    def summary(self) -> str:
+        overall = self.overall()
+        low, high = overall["pc_success_ci95"]
+        text = f"success {overall['pc_success']:.0f}% of {overall['n_episodes']} (95% interval {low:.0f} to {high:.0f})"
+        if "pc_held" in overall:
+            text += f", {overall['pc_held']:.0f}% held to the end"
+        if overall["n_unstable"]:
+            text += f", {overall['n_unstable']} cut short by diverging physics"
+        return f"{text}, average max reward {overall['avg_max_reward']:.2f}, in {self.seconds:.0f} s"
+
+    def write(self, folder: Path) -> list[Path]:
+        """Write the videos and then eval_info.json. Returns the videos, relative to `folder`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        rows = []
+        for episode in self.episodes:
+            video = f"videos/seed_{episode.seed}.mp4" if episode.video else None
+            if video and episode.video:
+                (folder / "videos").mkdir(exist_ok=True)
+                (folder / video).write_bytes(episode.video)
+            rows.append(dataclasses.asdict(episode) | {"video": video})
+        info = {
+            "format_version": _FORMAT_VERSION,
+            "overall": self.overall(),
+            "env": to_dict(self.env),
+            "per_episode": rows,
+        }
+        files.write_json(folder / "eval_info.json", info)
+        return [Path(row["video"]) for row in rows if row["video"]]
+
+
+class Evaluator:
+    """Which episodes share a batch depends on the config alone, so any number of processes scores alike."""
+
+    def __init__(self, env: EnvConfig, config: EvalConfig, devices: DeviceEnv) -> None:
+        self._env, self._devices = env, devices
+        self._seeds = config.seeds()
+        self._filmed = self._seeds[: count_videos(config, env)]
+        size = config.batch_size
+        batches = [self._seeds[start : start + size] for start in range(0, len(self._seeds), size)]
+        self._my_batches = batches[devices.rank :: devices.world_size]
+        self._simulators = [env.make() for _ in range(max(map(len, self._my_batches), default=0))]
+
+    def score(self, policy: Policy) -> Score:
+        """Call it on every rank, with a plain copy of the policy. Every rank gets the whole score."""
+        from lerobot_like.training.rollout import roll_out  # It imports gymnasium, which is an extra.
+
+        started, mine = time.perf_counter(), []
+        policy.to(self._devices.device).eval()
+        with _one_thread(), console.Progress("evaluating", len(self._my_batches), "batches") as progress:
+            for seeds in self._my_batches:
+                mine += roll_out(policy, self._simulators, seeds, self._filmed)
+                progress.advance()
+        policy.cpu()
+        episodes = [episode for share in self._devices.gather(mine) for episode in share]
+        return Score(
+            self._env, sorted(episodes, key=lambda episode: episode.seed), time.perf_counter() - started
+        )
+
+
+def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% interval of a proportion. Unlike the normal approximation it stays honest near 0 and 1."""
+    z = statistics.NormalDist().inv_cdf(0.975)
+    centre = (successes + z**2 / 2) / (trials + z**2)
+    half = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
+    return centre - half if successes else 0.0, centre + half if successes < trials else 1.0
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """CPU kernels round differently with each thread count, and contacts magnify that into other scores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

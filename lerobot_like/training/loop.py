@@ -1,0 +1,44 @@
+"""The training loop. It names no backend, policy or rank."""
+
+from collections.abc import Callable, Iterable
+
+from lerobot_like import console
+from lerobot_like.backends.updater import Updater
+from lerobot_like.errors import Stopped
+from lerobot_like.features import Batch
+from lerobot_like.training.config import TrainConfig
+from lerobot_like.training.evaluation import Score
+from lerobot_like.training.meter import Meter
+from lerobot_like.training.tracker import Tracker
+from lerobot_like.training.watch import Watch
+
+
+def run_steps(
+    config: TrainConfig,
+    steps: range,
+    batches: Iterable[Batch],
+    updater: Updater,
+    evaluate: Callable[[], Score],
+    meter: Meter,
+    tracker: Tracker,
+    watch: Watch,
+) -> None:
+    with console.Progress("training", config.steps, "steps", done=steps.start - 1) as progress:
+        for step, batch in zip(steps, meter.timing(batches), strict=True):
+            lr_scale = config.scheduler.lr_scale(step, config.steps)
+            metrics = updater.step(batch, lr_scale)
+            meter.add(metrics)
+            watch.note(step, metrics)
+            progress.advance()
+
+            stop_signal = watch.poll(step, force=config.saves_at(step) or config.evaluates_at(step))
+            if config.logs_at(step):
+                tracker.log(step, {**meter.take_means(), "lr": updater.base_lr * lr_scale})
+            if config.saves_at(step) or stop_signal:
+                with meter.paused():
+                    tracker.save(step, meter.totals())
+            if stop_signal:
+                raise Stopped(stop_signal)
+            if config.evaluates_at(step):
+                with meter.paused():
+                    tracker.log_score(step, evaluate())

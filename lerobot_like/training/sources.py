@@ -1,0 +1,225 @@
+"""From presets, files, checkpoints and flags to one checked config. Imports no torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lerobot_like import files
+from lerobot_like.backends import launch
+from lerobot_like.errors import InputError, first_line
+from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of, find_policy, read_policy_settings
+from lerobot_like.settings import build, to_dict
+from lerobot_like.training.config import RecordConfig, ScoreConfig, TrainConfig
+from lerobot_like.training.run_folder import FORMAT_VERSION, STATE_FOLDER, TRAIN_CONFIG_FILE
+
+Values = dict[str, Any]
+
+_PRESETS = Path(__file__).parents[1] / "presets"
+
+# What decides the weights, and so cannot change in mid-run, and the exceptions among those.
+_RECIPE = (
+    "seed",
+    "batch_size",
+    "policy.",
+    "optimizer.",
+    "scheduler.",
+    "dataset.episodes",
+    "dataset.use_imagenet_stats",
+)
+_FREE = ("policy.path", "policy.device", "policy.n_action_steps", "policy.temporal_ensemble_coeff")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where training starts from."""
+
+    checkpoint: Path | None = None
+    in_place: bool = False  # Whether the output folder may already hold this run.
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
+    flags = dict(flags)
+    preset = _read_preset(flags.pop("preset", None))
+    config_path = _config_path(flags)
+    file = _read_config(config_path)
+    asked = merge(preset, file, flags)
+    basics = build(TrainConfig, {key: asked[key] for key in ("resume", "output_dir") if key in asked})
+    start, output_dir = _find_start(basics, config_path, names_output_dir="output_dir" in flags)
+
+    if start.checkpoint:
+        saved = _read_config(start.checkpoint / POLICY_FOLDER / TRAIN_CONFIG_FILE)
+        if (
+            "type" not in _group(flags, "backend")
+            and _group(merge(saved, asked), "backend").get("type") == "single"
+        ):
+            flags = merge({"backend": {"type": "auto"}}, flags)  # The same on one process, and allows more.
+        config = build(TrainConfig, merge(saved, preset, file, flags))
+        _refuse_another_recipe(build(TrainConfig, saved), config)
+    elif parent := _policy_folder(asked):
+        config = build(TrainConfig, merge(preset, _from_policy(parent, with_env=False), file, flags))
+        config.policy.path = parent
+    else:
+        config = build(TrainConfig, asked)
+
+    config.output_dir = output_dir
+    _follow_launcher(
+        config, was_asked="precision" in flags or (not start.checkpoint and "precision" in asked)
+    )
+    return config, start
+
+
+def resolve_score(flags: Values) -> ScoreConfig:
+    flags = dict(flags)
+    asked = merge(_read_config(_config_path(flags)), flags)
+    folder = _policy_folder(asked)
+    if folder is None:
+        build(ScoreConfig, asked)  # A mistyped flag is the likelier cause.
+        raise InputError("there is no policy to evaluate. Set --policy.path to a run or a checkpoint.")
+    config = build(ScoreConfig, merge(_from_policy(folder, with_env=True), asked))
+    config.policy.path = folder
+    return config
+
+
+def resolve_record(flags: Values) -> RecordConfig:
+    flags = dict(flags)
+    preset = _read_preset(flags.pop("preset", None))
+    preset = {"env": preset.get("env"), **preset.get("record", {})}
+    return build(RecordConfig, merge(preset, _read_config(_config_path(flags)), flags))
+
+
+def merge(*layers: Mapping[str, Any]) -> Values:
+    """Later layers win, key by key. A group whose `type` changes starts afresh, as its fields differ."""
+    merged: Values = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            if isinstance(value, Mapping) and isinstance(below, Mapping):
+                retyped = key in ("policy", "env") and value.get("type", below.get("type")) != below.get(
+                    "type", value.get("type")
+                )
+                value = value if retyped else merge(below, value)
+            merged[key] = value
+    return merged
+
+
+def _read_preset(name: object) -> Values:
+    if name is None:
+        return {}
+    if name not in preset_names():
+        raise InputError(f"there is no preset {name!r}. Use one of: {', '.join(preset_names())}.")
+    return _read_config(_PRESETS / f"{name}.yaml")
+
+
+def _config_path(flags: Values) -> Path | None:
+    """Takes --config_path out of `flags`. A checkpoint's folder stands for its train_config.json."""
+    if "config_path" not in flags:
+        return None
+    path = Path(str(flags.pop("config_path"))).expanduser()
+    return find_policy(path) / TRAIN_CONFIG_FILE if path.is_dir() else path
+
+
+def _read_config(path: Path | None) -> Values:
+    if path is None:
+        return {}
+    if path.suffix.lower() == ".json":
+        values = files.read_json(path)
+        return files.read_versioned(path, FORMAT_VERSION) if "format_version" in values else values
+    try:
+        values = yaml.safe_load(files.read_text(path))
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        reason = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        raise InputError(f"{path} is not valid YAML ({reason}). Mend it.") from error
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold 'name: value' pairs, not a {type(values).__name__}.")
+    return values or {}
+
+
+def _group(values: Values, name: str) -> Values:
+    return values[name] if isinstance(values.get(name), dict) else {}
+
+
+def _policy_folder(asked: Values) -> Path | None:
+    path = _group(asked, "policy").get("path")
+    return None if path in (None, "null", "None") else find_policy(str(path))
+
+
+def _from_policy(folder: Path, with_env: bool) -> Values:
+    """What a saved policy remembers."""
+    values: Values = {"policy": read_policy_settings(folder)}
+    if (folder / TRAIN_CONFIG_FILE).exists():
+        trained = _read_config(folder / TRAIN_CONFIG_FILE)
+        values["eval"] = {"seen_seeds": _group(trained, "eval").get("seen_seeds", [])}
+        if with_env:
+            values["env"] = trained.get("env")
+    return values
+
+
+def _find_start(
+    basics: TrainConfig, config_path: Path | None, names_output_dir: bool
+) -> tuple[Start, Path | None]:
+    """The checkpoint to go on from, and the folder to go on in."""
+    output_dir = basics.output_dir
+    if not basics.resume:
+        return Start(), output_dir
+    named = None
+    if (
+        config_path
+        and config_path.name == TRAIN_CONFIG_FILE
+        and config_path.resolve().parent.name == POLICY_FOLDER
+    ):
+        named = config_path.resolve().parents[1]
+        if not (named / STATE_FOLDER).is_dir():
+            raise InputError(
+                f"{named} has no {STATE_FOLDER} to resume from. Use --policy.path to train on from its weights."
+            )
+        if not names_output_dir:  # Not the folder in the file, since the run may have moved.
+            output_dir = named.parents[1] if named.parent.name == "checkpoints" else None
+    if output_dir is None:
+        raise InputError("--resume needs a folder to go on in. Set --output_dir.")
+    own = checkpoints_of(output_dir)
+    if named and not (basics.resume == "auto" and own):
+        return Start(
+            named, in_place=basics.resume == "auto" or named.parents[1] == output_dir.resolve()
+        ), output_dir
+    if not own and basics.resume != "auto":
+        raise InputError(
+            f"{output_dir} has no checkpoint to resume from. Check --output_dir, or use --resume=auto."
+        )
+    return Start(own[-1] if own else None, in_place=True), output_dir
+
+
+def _refuse_another_recipe(saved: TrainConfig, config: TrainConfig) -> None:
+    before, now = dict(_flatten(to_dict(saved))), dict(_flatten(to_dict(config)))
+    changes = [
+        f"--{flag} was {before.get(flag)} and is now {now.get(flag)}"
+        for flag in before | now
+        if flag.startswith(_RECIPE) and flag not in _FREE and before.get(flag) != now.get(flag)
+    ]
+    if changes:
+        raise InputError(
+            f"a resumed run keeps its recipe, but {'; '.join(changes)}. Drop the change, or start a new run from "
+            "these weights with --policy.path."
+        )
+
+
+def _flatten(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _follow_launcher(config: TrainConfig, was_asked: bool) -> None:
+    launch.check_launcher_settings()
+    if precision := launch.launcher_precision():
+        if was_asked and precision != config.precision:
+            raise InputError(
+                f"the launcher asks for {precision}, but --precision={config.precision}. Drop one of the two."
+            )
+        config.precision = precision  # type: ignore[assignment]

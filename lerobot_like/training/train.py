@@ -1,0 +1,193 @@
+"""Setting a run up. All that can be refused is refused before the run's folder is touched."""
+
+import copy
+import dataclasses
+
+import torch
+
+from lerobot_like import console, seeding
+from lerobot_like.backends.device_env import DeviceEnv, set_arithmetic
+from lerobot_like.backends.factory import make_updater, open_devices
+from lerobot_like.backends.updater import UpdateRule, check_precision
+from lerobot_like.datasets.dataset import Dataset, open_reader
+from lerobot_like.errors import InputError
+from lerobot_like.policies.locate import POLICY_FOLDER
+from lerobot_like.policies.policy import Policy
+from lerobot_like.policies.storage import restore_policy
+from lerobot_like.training import checks
+from lerobot_like.training.batches import Batches
+from lerobot_like.training.checkpoints import Progress, read_progress, read_updater_state
+from lerobot_like.training.config import TrainConfig
+from lerobot_like.training.evaluation import Evaluator, Score
+from lerobot_like.training.loop import run_steps
+from lerobot_like.training.meter import Meter
+from lerobot_like.training.recording import Recording, find_or_record, read_recording
+from lerobot_like.training.run_folder import RunFolder, default_output_dir
+from lerobot_like.training.sources import Start
+from lerobot_like.training.tracker import Tracker
+from lerobot_like.training.watch import Watch
+
+
+def train(config: TrainConfig, start: Start) -> None:
+    set_arithmetic(tf32=config.precision == "tf32", deterministic=config.deterministic)
+    with open_devices(config.backend, config.policy.device) as devices:
+        train_on(devices, config, start)
+
+
+def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
+    """Call it on every rank. It fills in what `config` left open."""
+    check_precision(config.precision, devices.device)
+    config.output_dir = config.output_dir or devices.on_main(
+        lambda: default_output_dir("train", config.job_name or "run")
+    )
+    run = RunFolder(config.output_dir)
+    devices.on_main(lambda: run.check_usable(may_hold_run=start.in_place))
+    if config.env and (config.evaluates or not config.dataset.is_given):
+        config.env.check_machine(devices.gpu)
+    _announce(config, devices)
+
+    policy, dataset = _policy_and_dataset(config, start, devices)
+    progress = _progress_so_far(config, start, dataset, devices)
+    evaluator = Evaluator(config.env, config.eval, devices) if config.env and config.evaluates else None
+    dataset.fill_cache(config.policy.input_features, devices.local_rank, devices.local_world_size)
+
+    plain_copy = copy.deepcopy(policy) if evaluator else policy
+    updater = make_updater(policy, devices, _update_rule(config))
+    if start.checkpoint:
+        updater.restore(read_updater_state(start.checkpoint))
+
+    def evaluate() -> Score:
+        assert evaluator is not None
+        plain_copy.load_state_dict(updater.weights())
+        return evaluator.score(plain_copy)
+
+    steps = range(progress.step + 1, config.steps + 1)
+    batches = Batches(
+        dataset, config.policy, config.batch_size, config.seed, devices.rank, devices.world_size
+    )
+    watch = Watch(devices, gradients_may_overflow=config.precision == "fp16")
+    with watch, Tracker(config, run, devices, updater, progress) as tracker:
+        # A run that was stopped between a save and its evaluation still owes the evaluation.
+        is_owed = start.checkpoint and start.in_place and config.evaluates_at(progress.step)
+        if is_owed and not devices.on_main(run.evaluation(progress.step).exists):
+            tracker.log_score(progress.step, evaluate())
+        meter = Meter(devices, config.batch_size, progress.unlogged_totals, enabled=config.log_freq > 0)
+        stream = batches.stream(steps, devices, config.num_workers)
+        run_steps(config, steps, stream, updater, evaluate, meter, tracker, watch)
+    console.say(f"done: {config.steps} steps, in {run.root}")
+
+
+def _announce(config: TrainConfig, devices: DeviceEnv) -> None:
+    share = config.batch_size // devices.world_size
+    piece = min(share, config.micro_batch_size or share)
+    processes = f"{devices.world_size} process" + "es" * (devices.world_size > 1)
+    console.say(f"backend {devices.backend}: {processes} on {devices.device.type}, in {config.precision}")
+    console.say(
+        f"global batch {config.batch_size} = {processes} x {share} samples"
+        + (f", in passes of at most {piece}" if piece < share else "")
+    )
+    on_cpu = devices.device.type == "cpu"
+    checks.warn_of_little_work(config.batch_size, devices.world_size, devices.local_world_size, on_cpu)
+
+
+def _policy_and_dataset(config: TrainConfig, start: Start, devices: DeviceEnv) -> tuple[Policy, Dataset]:
+    dataset = None
+    if config.dataset.is_given:
+        dataset = Dataset(open_reader(config.dataset.folder()), config.dataset.episodes, config.dataset.cache)
+        config.dataset.root = config.dataset.root and dataset.root  # Absolute, to resume from any directory.
+        config.policy = config.policy.fitted_to(dataset.features, "the dataset")
+        checks.check_fits_dataset(config.policy, dataset.features, "the dataset")
+    if config.env:
+        config.policy = config.policy.fitted_to(config.env.features(), "the environment")
+        checks.check_fits_env(config.policy, config.env)
+
+    policy = _initial_policy(config, start)  # Before a recording, which takes minutes, since it can fail.
+    if dataset is None:
+        assert config.env is not None
+        if config.evaluates:
+            config.eval.seeds()
+            checks.count_videos(
+                dataclasses.replace(config.eval, n_videos=config.eval.n_videos or 0), config.env
+            )
+        root = find_or_record(config.env, config.record, devices)
+        dataset = Dataset(open_reader(root), config.dataset.episodes, config.dataset.cache)
+    if recording := read_recording(dataset.root):
+        _follow_recording(config, recording)
+    if not start.checkpoint:
+        policy.normalizer.set_stats(dataset.stats(config.policy.features, config.dataset.use_imagenet_stats))
+
+    size = sum(parameter.numel() for parameter in policy.parameters())
+    console.say(f"dataset: {len(dataset.episodes)} episodes, {len(dataset)} frames")
+    console.say(f"policy: {size / 1e6:.2f}M parameters, reading {', '.join(config.policy.input_features)}")
+    return policy, dataset
+
+
+def _initial_policy(config: TrainConfig, start: Start) -> Policy:
+    if start.checkpoint:
+        return restore_policy(config.policy, start.checkpoint / POLICY_FOLDER)
+    if config.policy.path:
+        return restore_policy(config.policy, config.policy.path)
+    # On the CPU, since each kind of device has its own generator.
+    torch.default_generator.manual_seed(seeding.derived_seed(config.seed, seeding.Stream.WEIGHTS))
+    policy = config.policy.make()
+    policy.load_pretrained_parts()
+    return policy
+
+
+def _follow_recording(config: TrainConfig, recording: Recording) -> None:
+    """Evaluate on other seeds than the recording's, but with its look."""
+    config.eval.seen_seeds = sorted({*config.eval.seen_seeds, recording.seed_span})
+    if config.env is None:
+        return
+    if config.env.task != recording.env.task:
+        raise InputError(
+            f"the dataset shows {recording.env.task}, but the environment is {config.env.task}. "
+            f"Set --env.task={recording.env.task}."
+        )
+    for name in config.env.look_fields:
+        if (recorded := getattr(recording.env, name)) != getattr(config.env, name):
+            console.warn(f"evaluation will use --env.{name}={recorded}, because the dataset was recorded so.")
+            setattr(config.env, name, recorded)
+
+
+def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset, devices: DeviceEnv) -> Progress:
+    if not start.checkpoint:
+        return Progress(0, config.steps, devices.world_size, dataset.fingerprint(), None, {})
+    progress = read_progress(start.checkpoint)
+    if progress.step > config.steps:
+        raise InputError(
+            f"the checkpoint is at step {progress.step}, past --steps={config.steps}. Raise --steps."
+        )
+    if progress.dataset_fingerprint != dataset.fingerprint():
+        raise InputError(
+            f"the dataset in {dataset.root} is not the one that this run was trained on: its episodes differ. Give "
+            "that one with --dataset.root, or start a new run from these weights with --policy.path."
+        )
+    console.say(f"resuming after step {progress.step} of {config.steps}, from {start.checkpoint}")
+    if progress.world_size != devices.world_size:
+        console.say(
+            f"it was saved by {progress.world_size} processes; only rounding and dropout's masks will differ"
+        )
+    if (
+        progress.steps != config.steps
+        and config.scheduler.type == "cosine"
+        and not config.scheduler.num_decay_steps
+    ):
+        console.warn(
+            f"the cosine schedule now ends at step {config.steps}, not {progress.steps}, so the learning rate jumps."
+        )
+    return progress
+
+
+def _update_rule(config: TrainConfig) -> UpdateRule:
+    recipe, asked = config.policy.recipe(), config.optimizer
+    unset = [name for name in ("lr", "weight_decay", "grad_clip_norm") if getattr(asked, name) is None]
+    optimizer = dataclasses.replace(asked, **{name: getattr(recipe, name) for name in unset})
+    return UpdateRule(
+        optimizer,
+        recipe.lr_multipliers,
+        config.precision,
+        config.micro_batch_size,
+        config.compile,
+        config.seed,
+    )
