@@ -96,7 +96,7 @@ def describe(hint: Any) -> str:
     for option in _options(hint):
         origin = typing.get_origin(option)
         if origin is Literal:
-            words.append("one of " + ", ".join(typing.get_args(option)))
+            words.extend(typing.get_args(option))
         elif origin is dict:
             words.append("a mapping such as '{KEY: VALUE}'")
         elif origin in (list, tuple):
@@ -138,10 +138,7 @@ def _convert(hint: Any, raw: Any, flag: str) -> Any:
     raw = _parsed(raw, flag)
     origin, items = typing.get_origin(options[0]), typing.get_args(options[0])
     if origin is dict and isinstance(raw, dict):
-        return {
-            _convert(items[0], key, flag): _convert(items[1], value, f"{flag}.{key}")
-            for key, value in raw.items()
-        }
+        return {_convert(items[0], key, flag): _convert(items[1], value, f"{flag}.{key}") for key, value in raw.items()}
     if origin in (list, tuple) and isinstance(raw, list | tuple):
         return draccus.decode(options[0], [_convert(items[0], item, flag) for item in raw])
     # draccus would let these through: null as any type, true as 1, a list as its text.

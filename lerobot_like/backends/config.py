@@ -25,9 +25,7 @@ class BackendConfig:
 @dataclass
 class OptimizerConfig:
     type: Literal["adamw", "sgd"] = setting("adamw", "The optimizer.")
-    lr: float | None = setting(
-        None, "By default the policy's. The backbone's rate scales with it.", at_least=0
-    )
+    lr: float | None = setting(None, "By default the policy's. The backbone's rate scales with it.", at_least=0)
     weight_decay: float | None = setting(None, "By default the policy's.", at_least=0)
     grad_clip_norm: float | None = setting(None, "By default the policy's. 0 is off.", at_least=0)
     betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's decay rates.", at_least=0, below=1)

@@ -1,6 +1,7 @@
 """Data parallelism through accelerate: a whole model on each rank, and gradients averaged at every step."""
 
 import os
+import warnings
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TypeVar
@@ -24,9 +25,7 @@ class DdpEnv(DeviceEnv):
     def __init__(self, device: torch.device, world: World, timeout_s: float) -> None:
         super().__init__(device, world)
         if device.type == "mps":
-            raise InputError(
-                "ddp cannot run on an Apple GPU. Use --backend.type=single or --policy.device=cpu."
-            )
+            raise InputError("ddp cannot run on an Apple GPU. Use --backend.type=single or --policy.device=cpu.")
         if launch.launched_world() is None:  # A world of one still forms a real process group.
             os.environ.update(launch.rank_variables(1)[0])
         os.environ.setdefault("LOCAL_RANK", str(world.local_rank))
@@ -42,9 +41,7 @@ class DdpEnv(DeviceEnv):
             cpu=on_cpu,  # Without it, every CPU process takes itself for rank 0.
             mixed_precision="no",  # The Updater casts, so that bf16 means the same on every backend.
             kwargs_handlers=[
-                InitProcessGroupKwargs(
-                    backend="gloo" if on_cpu else "nccl", timeout=timedelta(seconds=timeout_s)
-                ),
+                InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=timedelta(seconds=timeout_s)),
                 DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),
             ],
         )
@@ -91,7 +88,9 @@ class DdpUpdater(Updater):
     _buckets_are_final = False
 
     def _wrap(self, model: nn.Module) -> nn.Module:
-        return self._devices.accelerator.prepare_model(model)
+        with warnings.catch_warnings():  # accelerate does not know the newer name of this argument.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            return self._devices.accelerator.prepare_model(model)
 
     def _keep_gradients_local(self) -> AbstractContextManager:
         return self._devices.accelerator.no_sync(self._wrapped)

@@ -82,9 +82,7 @@ def choose_device(name: str | None, world: World) -> torch.device:
     """This rank's own device. With no `name`, the best kind that the machine has."""
     if launch.launcher_wants_cpu():
         if name not in (None, "cpu"):
-            raise InputError(
-                f"the launcher asks for the CPU, but --policy.device={name}. Drop one of the two."
-            )
+            raise InputError(f"the launcher asks for the CPU, but --policy.device={name}. Drop one of the two.")
         name = "cpu"
     if name is None:
         has_mps = torch.backends.mps.is_available() and world.size == 1
@@ -96,9 +94,7 @@ def choose_device(name: str | None, world: World) -> torch.device:
         if not torch.backends.mps.is_available():
             raise InputError("--policy.device=mps, but torch finds no Apple GPU. Use --policy.device=cpu.")
         if world.size > 1:
-            raise InputError(
-                "processes cannot share an Apple GPU. Use --num_processes=1 or --policy.device=cpu."
-            )
+            raise InputError("processes cannot share an Apple GPU. Use --num_processes=1 or --policy.device=cpu.")
         return torch.device("mps")
     if name != "cuda" and not (kind == "cuda" and index.isdecimal()):
         raise InputError(f"--policy.device={name} is not valid: it takes cpu, cuda, cuda:N or mps.")
@@ -116,9 +112,7 @@ def cuda_index(asked: int | None, world: World, n_gpus: int) -> int:
     if asked is None:
         return world.local_rank
     if world.local_size > 1:
-        raise InputError(
-            f"all processes would share cuda:{asked}. Choose GPUs with CUDA_VISIBLE_DEVICES instead."
-        )
+        raise InputError(f"all processes would share cuda:{asked}. Choose GPUs with CUDA_VISIBLE_DEVICES instead.")
     if asked >= n_gpus:
         raise InputError(f"there is no cuda:{asked}. Use --policy.device=cuda:0 to cuda:{n_gpus - 1}.")
     return asked

@@ -24,10 +24,7 @@ _UNSUPPORTED = {
     "ACCELERATE_USE_MEGATRON_LM": (("false",), "Megatron-LM, which is not supported. Launch without it"),
     "ACCELERATE_DYNAMO_BACKEND": (("no",), "a dynamo backend. Use --compile=true instead"),
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": (("1",), "accumulation. Use --micro_batch_size instead"),
-    "ACCELERATE_MIXED_PRECISION": (
-        ("no", "bf16", "fp16"),
-        "a precision other than bf16 or fp16. Use one of those",
-    ),
+    "ACCELERATE_MIXED_PRECISION": (("no", "bf16", "fp16"), "a precision other than bf16 or fp16. Use one of those"),
 }
 
 
@@ -48,9 +45,7 @@ def launched_world() -> World | None:
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         return World(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
     except ValueError as error:
-        raise InputError(
-            f"RANK, WORLD_SIZE and their LOCAL_ forms must be numbers ({error}). Unset them."
-        ) from error
+        raise InputError(f"RANK, WORLD_SIZE and their LOCAL_ forms must be numbers ({error}). Unset them.") from error
 
 
 def check_launcher_settings() -> None:
@@ -133,10 +128,7 @@ def _wait(ranks: list[subprocess.Popen]) -> int:
     if -status in STOP_SIGNALS:
         return 128 - status
     if status < 0:
-        print(
-            f"error: rank {statuses.index(status)} was killed by {signal.Signals(-status).name}.",
-            file=sys.stderr,
-        )
+        print(f"error: rank {statuses.index(status)} was killed by {signal.Signals(-status).name}.", file=sys.stderr)
         return 1
     if status - 128 in STOP_SIGNALS:
         deadline = time.monotonic() + _GRACE_S

@@ -88,20 +88,17 @@ class Updater:
         """Go on from a `state()`. The model must have come with the weights of that moment."""
         self._steps_taken = int(state["steps_taken"])
         in_order = [id(p) for group in self._optimizer.param_groups for p in group["params"]]
-        saved = self._optimizer.state_dict() | {"state": {}}
+        slots: dict[int, Tensors] = {}
         for key, tensor in state.items():
             if key.startswith("optimizer/"):
                 name, slot = key.removeprefix("optimizer/").rsplit("/", 1)
                 parameter = self._parameters[name]
                 if tensor.shape == parameter.shape:  # Fused optimizers assume the parameter's memory layout.
                     tensor = torch.empty_like(parameter, requires_grad=False).copy_(tensor)
-                saved["state"].setdefault(in_order.index(id(parameter)), {})[slot] = tensor
-        self._optimizer.load_state_dict(saved)
+                slots.setdefault(in_order.index(id(parameter)), {})[slot] = tensor
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": slots})
         if self._scaler.is_enabled() and "scaler/scale" in state:
-            scaler = {
-                "scale": float(state["scaler/scale"]),
-                "_growth_tracker": int(state["scaler/good_steps"]),
-            }
+            scaler = {"scale": float(state["scaler/scale"]), "_growth_tracker": int(state["scaler/good_steps"])}
             self._scaler.load_state_dict(self._scaler.state_dict() | scaler)
 
     def state_bytes(self) -> int:
@@ -119,9 +116,7 @@ class Updater:
             share = min(piece, size - start) / size
             with self._keep_gradients_local() if start + piece < size else nullcontext():
                 with self._autocast():
-                    outputs = self._forward(
-                        {key: values[start : start + piece] for key, values in batch.items()}
-                    )
+                    outputs = self._forward({key: values[start : start + piece] for key, values in batch.items()})
                 self._scaler.scale(outputs["loss"] * share).backward()
             for name, value in outputs.items():
                 metrics[name] = value.detach().float() * share + metrics.get(name, 0.0)
@@ -133,9 +128,7 @@ class Updater:
 
     def _seed_dropout(self) -> None:
         """Afresh at each step, so that a resumed run needs no generator state."""
-        seed = seeding.derived_seed(
-            self._rule.seed, seeding.Stream.DROPOUT, self._steps_taken, self._devices.rank
-        )
+        seed = seeding.derived_seed(self._rule.seed, seeding.Stream.DROPOUT, self._steps_taken, self._devices.rank)
         torch.default_generator.manual_seed(seed)
         if self._devices.device.type != "cpu":
             torch.get_device_module(self._devices.device).manual_seed(seed)
@@ -152,9 +145,7 @@ def check_precision(precision: Precision, device: torch.device) -> None:
     is_cuda = device.type == "cuda"
     has_ampere = is_cuda and torch.cuda.get_device_capability(device) >= (8, 0)
     if precision == "tf32" and not has_ampere:
-        raise InputError(
-            f"--precision=tf32 needs an Ampere or newer NVIDIA GPU, which {device} is not. Use fp32."
-        )
+        raise InputError(f"--precision=tf32 needs an Ampere or newer NVIDIA GPU, which {device} is not. Use fp32.")
     if precision == "bf16" and is_cuda and not has_ampere:
         raise InputError(f"--precision=bf16 needs an Ampere or newer GPU, which {device} is not. Use fp16.")
 
@@ -170,9 +161,7 @@ def _make_optimizer(model: nn.Module, rule: UpdateRule) -> torch.optim.Optimizer
             parameter.requires_grad_(False)
         if parameter.requires_grad:
             by_multiplier.setdefault(multiplier, []).append(parameter)
-    groups = [
-        {"params": members, "lr": config.lr * multiplier} for multiplier, members in by_multiplier.items()
-    ]
+    groups = [{"params": members, "lr": config.lr * multiplier} for multiplier, members in by_multiplier.items()]
     decay = config.weight_decay or 0.0
     if config.type == "sgd":
         return torch.optim.SGD(groups, config.lr, momentum=config.momentum, weight_decay=decay)

@@ -30,9 +30,7 @@ class Dataset(torch.utils.data.Dataset):
         self._starts = np.cumsum([0] + [reader.lengths[episode] for episode in self.episodes])
         self._columns = reader.read_columns(self.episodes)
         self._cameras = {key: open_frames(reader, key, self.episodes, cache) for key in reader.camera_keys}
-        self.features = {
-            key: Feature("VISUAL", (3, *frames.shape[:2])) for key, frames in self._cameras.items()
-        }
+        self.features = {key: Feature("VISUAL", (3, *frames.shape[:2])) for key, frames in self._cameras.items()}
         for key, column in self._columns.items():
             if key == ACTION or key.startswith("observation."):
                 shape = column.shape[1:] or (1,)  # The format stores size 1 as a scalar.

@@ -21,9 +21,7 @@ def decode_frames(path: Path, times: Sequence[float]) -> Iterator[np.ndarray]:
         raise InputError(f"cannot decode {path}: {first_line(error)}. Copy or download it again.") from error
 
 
-def _decode(
-    container: av.container.InputContainer, path: Path, times: Sequence[float]
-) -> Iterator[np.ndarray]:
+def _decode(container: av.container.InputContainer, path: Path, times: Sequence[float]) -> Iterator[np.ndarray]:
     stream = container.streams.video[0]
     # Ranks and workers already decode side by side, and threads would read ahead of a single frame.
     stream.codec_context.thread_count = 1

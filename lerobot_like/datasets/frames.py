@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -97,7 +96,7 @@ class CachedFrames(Frames):
 
     def fill(self, part: int = 0, parts: int = 1) -> None:
         """Decode all that is missing. Of `parts` processes that do so together, each starts on its own part."""
-        slots = sorted(np.flatnonzero(self._whole == 0), key=lambda slot: ((slot - part) % parts, slot))
+        slots = sorted(np.flatnonzero(self._whole == 0).tolist(), key=lambda slot: ((slot - part) % parts, slot))
         if slots:
             console.say(f"caching {self._key} ({self.n_bytes / 1e9:.2f} GB) in {self.path.parent}")
         with console.Progress("caching frames", len(slots), "episodes") as progress:

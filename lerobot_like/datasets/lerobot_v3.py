@@ -42,9 +42,7 @@ class LeRobotV3Reader(Reader):
             self.lengths = {episode: row["length"] for episode, row in sorted(self._episodes.items())}
             self.tasks = self._read_tasks()
         except (KeyError, TypeError, AttributeError, ValueError) as error:
-            raise InputError(
-                f"the metadata in {root}/meta lacks or garbles {error}. Mend or restore it."
-            ) from error
+            raise InputError(f"the metadata in {root}/meta lacks or garbles {error}. Mend or restore it.") from error
         if not self.fps > 0:
             raise InputError(f"{info_path} gives fps as {self.fps}. Set it to the recording's rate.")
         self.camera_keys = [key for key, dtype in self._dtypes.items() if dtype in ("video", "image")]
@@ -60,9 +58,7 @@ class LeRobotV3Reader(Reader):
         try:
             return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
         except (KeyError, ValueError) as error:
-            raise InputError(
-                f"the tables in {self.root} differ in their columns: {first_line(error)}."
-            ) from error
+            raise InputError(f"the tables in {self.root} differ in their columns: {first_line(error)}.") from error
 
     def read_frames(self, key: str, episode: int, rows: range) -> Iterator[np.ndarray]:
         if self._dtypes[key] == "video":
@@ -75,9 +71,7 @@ class LeRobotV3Reader(Reader):
             try:
                 yield np.asarray(Image.open(io.BytesIO(table[key][row]["bytes"].as_py())).convert("RGB"))
             except (OSError, KeyError, TypeError) as error:
-                raise InputError(
-                    f"row {row} of {path} holds no readable picture for {key}. Restore it."
-                ) from error
+                raise InputError(f"row {row} of {path} holds no readable picture for {key}. Restore it.") from error
 
     def frame_sources(self, key: str, episode: int) -> list[Path]:
         holder = self._video_path(key, episode) if self._dtypes[key] == "video" else self._table_path(episode)
@@ -86,9 +80,7 @@ class LeRobotV3Reader(Reader):
     def _index_rows(self) -> Iterator[dict[str, Any]]:
         for path in self._index_files:
             table = _read_table(path)
-            yield from table.select(
-                [name for name in table.column_names if not name.startswith("stats/")]
-            ).to_pylist()
+            yield from table.select([name for name in table.column_names if not name.startswith("stats/")]).to_pylist()
 
     def _read_tasks(self) -> dict[int, str]:
         rows = _read_table(self.root / "meta" / "tasks.parquet").to_pylist()
@@ -119,13 +111,9 @@ class LeRobotV3Reader(Reader):
         try:
             relative = Path(self._info[template].format(**numbers, **names))
         except (KeyError, IndexError, ValueError, AttributeError) as error:
-            raise InputError(
-                f"{template} in {self.root}/meta/info.json is not a {VERSION} template."
-            ) from error
+            raise InputError(f"{template} in {self.root}/meta/info.json is not a {VERSION} template.") from error
         if relative.is_absolute() or ".." in relative.parts:
-            raise InputError(
-                f"{template} in {self.root}/meta/info.json leads outside the dataset: {relative}."
-            )
+            raise InputError(f"{template} in {self.root}/meta/info.json leads outside the dataset: {relative}.")
         if not (self.root / relative).is_file():
             raise InputError(
                 f"{self.root / relative} is missing, and episode {episode} needs it. "

@@ -98,7 +98,7 @@ class DatasetWriter:
 
     def add(self, episode: Episode) -> None:
         rows = np.arange(len(episode))
-        bookkeeping = {
+        bookkeeping: Arrays = {
             "timestamp": (rows / self._fps).astype(np.float32),
             "frame_index": rows,
             "episode_index": np.full_like(rows, len(self._episodes)),
@@ -113,9 +113,7 @@ class DatasetWriter:
     def finish(self) -> None:
         if len(self._index) < len(self._episodes):
             self._write_files()
-        pq.write_table(
-            pa.Table.from_pylist(self._index), self._new("meta/episodes/chunk-000/file-000.parquet")
-        )
+        pq.write_table(pa.Table.from_pylist(self._index), self._new("meta/episodes/chunk-000/file-000.parquet"))
         tasks = pa.table({"task_index": list(self._tasks.values()), "task": list(self._tasks)})
         tasks = tasks.replace_schema_metadata({"pandas": json.dumps(_TASKS_AS_INDEX)})
         pq.write_table(tasks, self._new("meta/tasks.parquet"))
@@ -126,9 +124,7 @@ class DatasetWriter:
         episodes = self._episodes[len(self._index) :]
         chunk_index, file_index = divmod(self._n_files, _FILES_PER_CHUNK)
         place = {"chunk_index": chunk_index, "file_index": file_index}
-        tables = [
-            pa.table({key: _to_arrow(values) for key, values in each.columns.items()}) for each in episodes
-        ]
+        tables = [pa.table({key: _to_arrow(values) for key, values in each.columns.items()}) for each in episodes]
         pq.write_table(pa.concat_tables(tables), self._new(_DATA_PATH.format(**place)))
         for key in episodes[0].clips:
             _join_clips(
@@ -141,9 +137,7 @@ class DatasetWriter:
             self._index.append(self._index_row(episode, place, frames_before))
             frames_before += len(episode)
             # Only the statistics are needed from here on.
-            episode.clips = {
-                key: Clip(b"", clip.shape, clip.colour_counts) for key, clip in episode.clips.items()
-            }
+            episode.clips = {key: Clip(b"", clip.shape, clip.colour_counts) for key, clip in episode.clips.items()}
         self._n_files += 1
 
     def _index_row(self, episode: Episode, place: dict[str, int], frames_before: int) -> dict[str, Any]:
@@ -156,10 +150,7 @@ class DatasetWriter:
             "dataset_from_index": first,
             "dataset_to_index": first + len(episode),
         }
-        span = {
-            "from_timestamp": frames_before / self._fps,
-            "to_timestamp": (frames_before + len(episode)) / self._fps,
-        }
+        span = {"from_timestamp": frames_before / self._fps, "to_timestamp": (frames_before + len(episode)) / self._fps}
         for key in episode.clips:
             row |= {f"videos/{key}/{name}": value for name, value in {**place, **span}.items()}
         for key, stats in _stats([episode]).items():
@@ -176,10 +167,7 @@ class DatasetWriter:
                 "dtype": "video",
                 "shape": clip.shape,
                 "names": ["height", "width", "channels"],
-                "info": {
-                    "has_audio": False,
-                    **{f"video.{name}": value for name, value in video_info.items()},
-                },
+                "info": {"has_audio": False, **{f"video.{name}": value for name, value in video_info.items()}},
             }
         for key, values in self._episodes[0].columns.items():
             features[key] = {
@@ -226,8 +214,7 @@ def _stats(episodes: list[Episode]) -> dict[str, Any]:
         )
     count = [sum(map(len, episodes))]
     return {
-        key: {name: values.tolist() for name, values in each.items()} | {"count": count}
-        for key, each in stats.items()
+        key: {name: values.tolist() for name, values in each.items()} | {"count": count} for key, each in stats.items()
     }
 
 

@@ -47,9 +47,7 @@ def search(gpu: int | None = None) -> OpenGL:
         failures.append(f"{backend}: {attempt.problem}")
     reasons = "; ".join(failures)
     if chosen:
-        return OpenGL(
-            problem=f"OpenGL does not work with MUJOCO_GL={chosen} ({reasons}). Unset it. {_INSTALL}"
-        )
+        return OpenGL(problem=f"OpenGL does not work with MUJOCO_GL={chosen} ({reasons}). Unset it. {_INSTALL}")
     return OpenGL(problem=f"no headless OpenGL works here ({reasons}). {_INSTALL}")
 
 

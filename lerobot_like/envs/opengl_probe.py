@@ -18,9 +18,7 @@ def cuda_index_of_egl_devices() -> list[int | None]:
 
     library = ctypes.CDLL("libEGL.so.1")
     library.eglGetProcAddress.restype = ctypes.c_void_p
-    signature = ctypes.CFUNCTYPE(
-        ctypes.c_uint, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_ssize_t)
-    )
+    signature = ctypes.CFUNCTYPE(ctypes.c_uint, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_ssize_t))
     query = signature(library.eglGetProcAddress(b"eglQueryDeviceAttribEXT"))
     indices: list[int | None] = []
     for device in egl_ext.eglQueryDevicesEXT():

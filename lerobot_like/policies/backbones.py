@@ -27,17 +27,28 @@ class FrozenBatchNorm(nn.Module):
         return F.batch_norm(features, self.running_mean, self.running_var, self.weight, self.bias)
 
 
-class LightBackbone(nn.Sequential):
-    """Four strided convolutions, small enough to train on a CPU. One feature per 16x16 pixels."""
+class LightBackbone(nn.Module):
+    """Three strided convolutions, small enough to train on a CPU. One feature per 16x16 pixels.
+
+    Each feature is told where it lies. A deep network can work that out from the picture; this one sees too little.
+    """
 
     num_features = 64
 
     def __init__(self) -> None:
         super().__init__()
-        for inputs, outputs in (3, 16), (16, 32), (32, 64), (64, self.num_features):
-            convolution = nn.Conv2d(inputs, outputs, kernel_size=3, stride=2, padding=1)
-            nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
-            self.extend([convolution, nn.ReLU(inplace=True)])
+        self.patches = nn.Conv2d(3, 32, kernel_size=4, stride=4)  # At full size, even a thin layer is slow.
+        self.conv1 = nn.Conv2d(32, 64, kernel_size=3, stride=2, padding=1)
+        self.conv2 = nn.Conv2d(64, self.num_features, kernel_size=3, stride=2, padding=1)
+        self.place = nn.Linear(2, 64, bias=False)
+        for layer in self.children():
+            nn.init.kaiming_normal_(layer.get_parameter("weight"), nonlinearity="relu")
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        features = self.conv1(self.patches(pictures).relu_())
+        axes = [torch.linspace(-1, 1, size, device=features.device) for size in features.shape[-2:]]
+        places = self.place(torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1)).permute(2, 0, 1)
+        return self.conv2(features.add_(places).relu_()).relu_()
 
 
 def make_backbone(name: str, dilate_last_stage: bool = False) -> tuple[nn.Module, int]:
@@ -49,9 +60,7 @@ def make_backbone(name: str, dilate_last_stage: bool = False) -> tuple[nn.Module
         import timm
 
         if not (re.fullmatch(r"(wide_)?res(net|next)\w+", name) and timm.is_model(name)) or "v2" in name:
-            raise InputError(
-                f"--policy.vision_backbone={name} is unknown. Use light, or a ResNet such as resnet18."
-            )
+            raise InputError(f"--policy.vision_backbone={name} is unknown. Use light, or a ResNet such as resnet18.")
         backbone = timm.create_model(
             name,
             num_classes=0,

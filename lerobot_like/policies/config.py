@@ -35,15 +35,11 @@ class Recipe:
 class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
     """Subclasses register under the name that `--policy.type` takes. Fields have LeRobot's names."""
 
-    path: Path | None = setting(
-        None, "Start from this policy: a run, a checkpoint or a pretrained_model folder."
-    )
+    path: Path | None = setting(None, "Start from this policy: a run, a checkpoint or a pretrained_model folder.")
     device: str | None = setting(None, "cpu, cuda, cuda:N or mps. By default the best one there is.")
     input_features: dict[str, Feature] = setting({}, "What the policy reads. By default all that it can.")
     output_features: dict[str, Feature] = setting({}, "What it predicts. By default the dataset's action.")
-    normalization_mapping: dict[FeatureType, Normalization] = setting(
-        {}, "MEAN_STD, MIN_MAX or IDENTITY, by type."
-    )
+    normalization_mapping: dict[FeatureType, Normalization] = setting({}, "MEAN_STD, MIN_MAX or IDENTITY, by type.")
 
     @classmethod
     def default_choice_name(cls) -> str:
@@ -55,13 +51,9 @@ class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
 
     def fitted_to(self, offered: Mapping[str, Feature], source: str) -> Self:
         """A copy whose features, where the user named none, are those on offer."""
-        inputs = self.input_features or {
-            key: each for key, each in offered.items() if self.can_read(key, each)
-        }
+        inputs = self.input_features or {key: each for key, each in offered.items() if self.can_read(key, each)}
         if ACTION not in offered:
-            raise InputError(
-                f"{source} has no '{ACTION}' to learn, only {', '.join(offered)}. Rename that column."
-            )
+            raise InputError(f"{source} has no '{ACTION}' to learn, only {', '.join(offered)}. Rename that column.")
         if not inputs:
             raise InputError(
                 f"{source} has no camera, observation.state or observation.environment_state for the policy to "

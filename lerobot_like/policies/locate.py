@@ -27,14 +27,10 @@ def find_policy(path: str | os.PathLike) -> Path:
         if (folder / CONFIG_FILE).is_file():
             return folder.resolve()
     found = "holds no saved policy" if path.exists() else "does not exist"
-    raise InputError(
-        f"{path} {found}. Give a run's folder, a checkpoint or a {POLICY_FOLDER} folder on this machine."
-    )
+    raise InputError(f"{path} {found}. Give a run's folder, a checkpoint or a {POLICY_FOLDER} folder on this machine.")
 
 
 def read_policy_settings(folder: Path) -> dict[str, Any]:
     if "format_version" not in read_json(folder / CONFIG_FILE):
-        raise InputError(
-            f"{folder} was not saved by lerobot_like, and LeRobot's own checkpoints cannot be opened."
-        )
+        raise InputError(f"{folder} was not saved by lerobot_like, and LeRobot's own checkpoints cannot be opened.")
     return read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)

@@ -32,14 +32,17 @@ class Normalizer(nn.Module):
                 buffer.copy_(torch.as_tensor(stats[key][name], dtype=buffer.dtype))
 
     def normalize(self, key: str, values: Tensor) -> Tensor:
-        if self._features[key].type == "VISUAL" and not values.is_floating_point():
-            values = values / 255
+        """Integer images run from 0 to 255. The result is a float32 copy."""
+        is_levels = self._features[key].type == "VISUAL" and not values.is_floating_point()
+        values = values.to(torch.float32, copy=True)  # The one copy: images are large, so the rest is in place.
+        if is_levels:
+            values /= 255
         if self._modes[key] == "IDENTITY":
-            return values.float()
+            return values
         centre, spread = self._centre_and_spread(key)
         # Dividing by a tiny epsilon instead would blow up the first reading that differs from the constant.
         is_constant = spread <= _CONSTANT * centre.abs().clamp(min=1)
-        return (values - centre) / spread.masked_fill(is_constant, 1.0)
+        return values.sub_(centre).div_(spread.masked_fill(is_constant, 1.0))
 
     def unnormalize(self, key: str, values: Tensor) -> Tensor:
         """A constant column comes out as that constant, whatever the network says."""

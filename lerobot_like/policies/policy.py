@@ -51,9 +51,7 @@ class Policy(nn.Module, abc.ABC):
             values = torch.as_tensor(observation[key])
             if values.shape[1:] != feature.shape:
                 expected = ", ".join(map(str, feature.shape))
-                raise InputError(
-                    f"the policy expects {key} as (batch, {expected}), but got {tuple(values.shape)}."
-                )
+                raise InputError(f"the policy expects {key} as (batch, {expected}), but got {tuple(values.shape)}.")
             inputs[key] = self.normalizer.normalize(
                 key, values.to(device, torch.float32 if values.is_floating_point() else None)
             )

@@ -11,13 +11,7 @@ from lerobot_like.errors import InputError, first_line
 from lerobot_like.features import Batch
 from lerobot_like.files import write_json
 from lerobot_like.policies.config import PolicyConfig
-from lerobot_like.policies.locate import (
-    CONFIG_FILE,
-    FORMAT_VERSION,
-    WEIGHTS_FILE,
-    find_policy,
-    read_policy_settings,
-)
+from lerobot_like.policies.locate import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE, find_policy, read_policy_settings
 from lerobot_like.policies.policy import Policy
 from lerobot_like.settings import build, to_dict
 
@@ -42,9 +36,7 @@ def restore_policy(config: PolicyConfig, folder: Path) -> Policy:
         policy = config.make()
     weights, expected = read_tensors(folder / WEIGHTS_FILE), policy.state_dict()
     for name in sorted(weights.keys() | expected.keys()):
-        saved, wanted = (
-            tuple(side[name].shape) if name in side else "absent" for side in (weights, expected)
-        )
+        saved, wanted = (tuple(side[name].shape) if name in side else "absent" for side in (weights, expected))
         if saved != wanted:
             raise InputError(
                 f"the weights in {folder} do not fit the policy's settings: {name} is {saved} there, but "
@@ -63,6 +55,4 @@ def read_tensors(path: Path) -> Batch:
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"cannot read {path}: {first_line(error)}. Restore it, or use another checkpoint."
-        ) from error
+        raise InputError(f"cannot read {path}: {first_line(error)}. Restore it, or use another checkpoint.") from error

@@ -19,6 +19,7 @@ eval:
 
 policy:
   type: act
+  device: cpu  # So that its two processes also run on a machine with one GPU.
   vision_backbone: light
   pretrained_backbone_weights: null
   dim_model: 64

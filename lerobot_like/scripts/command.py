@@ -43,9 +43,7 @@ def run_command(
         if world is None and n_processes > 1:
             return launch.run_ranks(["-m", f"lerobot_like.scripts.{verb}", *arguments], n_processes)
         if world and "num_processes" in flags and n_processes != world.size:
-            console.warn(
-                f"the launcher's {world.size} processes are used, not --num_processes={n_processes}."
-            )
+            console.warn(f"the launcher's {world.size} processes are used, not --num_processes={n_processes}.")
         work()
         return 0
     except Stopped as stop:

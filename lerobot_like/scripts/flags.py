@@ -9,7 +9,7 @@ from typing import Any
 from lerobot_like import settings
 from lerobot_like.errors import InputError
 
-_WIDTH = 110
+_WIDTH = 120
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
@@ -51,12 +51,10 @@ def _entries(kind: Any, prefix: str) -> Iterator[str]:
                 yield f"\n--{field.name}.type={name}" if name else f"\n{field.name}"
                 yield from _entries(variant, f"{prefix}{field.name}.")
             continue
-        default = (
-            field.default_factory() if field.default_factory is not dataclasses.MISSING else field.default
-        )
+        default = field.default_factory() if field.default_factory is not dataclasses.MISSING else field.default
         shown = "..." if isinstance(default, dict) else json.dumps(default).strip('"').replace(" ", "")
         takes = settings.describe(hint)
-        choices = f" Takes {takes}." if "one of" in takes else ""
+        choices = f" Takes {takes}." if "Literal" in str(hint) and not isinstance(default, dict) else ""
         yield _entry(f"--{prefix}{field.name}={shown}", field.metadata["help"] + choices)
 
 

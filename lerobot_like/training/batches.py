@@ -20,13 +20,7 @@ _MOST_DEFAULT_WORKERS = 4
 
 class Batches:
     def __init__(
-        self,
-        dataset: Dataset,
-        policy: PolicyConfig,
-        batch_size: int,
-        seed: int,
-        rank: int = 0,
-        world_size: int = 1,
+        self, dataset: Dataset, policy: PolicyConfig, batch_size: int, seed: int, rank: int = 0, world_size: int = 1
     ) -> None:
         self._dataset, self._policy, self._seed = dataset, policy, seed
         self._order = SampleOrder(len(dataset), batch_size, seed)
@@ -46,9 +40,7 @@ class Batches:
         """The batches of `steps` in order, made ahead by workers if there are any."""
         if num_workers is None:
             spare_cores = launch.usable_cores() // devices.local_world_size - 1
-            num_workers = (
-                0 if devices.device.type == "cpu" else max(0, min(_MOST_DEFAULT_WORKERS, spare_cores))
-            )
+            num_workers = 0 if devices.device.type == "cpu" else max(0, min(_MOST_DEFAULT_WORKERS, spare_cores))
         loader = DataLoader(
             _ByStep(self),
             batch_size=None,

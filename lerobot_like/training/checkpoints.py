@@ -26,15 +26,11 @@ class Progress:
     unlogged_totals: dict[str, list[float]]
 
 
-def save_checkpoint(
-    run: RunFolder, config: TrainConfig, progress: Progress, weights: Batch, state: Batch
-) -> None:
+def save_checkpoint(run: RunFolder, config: TrainConfig, progress: Progress, weights: Batch, state: Batch) -> None:
     with files.whole_folder(run.checkpoint(progress.step)) as folder:
         save_policy(folder / POLICY_FOLDER, config.policy, weights)
         settings = to_dict(dataclasses.replace(config, resume=False))
-        files.write_json(
-            folder / POLICY_FOLDER / TRAIN_CONFIG_FILE, {"format_version": FORMAT_VERSION, **settings}
-        )
+        files.write_json(folder / POLICY_FOLDER / TRAIN_CONFIG_FILE, {"format_version": FORMAT_VERSION, **settings})
         (folder / STATE_FOLDER).mkdir()
         files.write_json(
             folder / STATE_FOLDER / _PROGRESS_FILE, {"format_version": FORMAT_VERSION, **to_dict(progress)}

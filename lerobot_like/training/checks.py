@@ -17,15 +17,11 @@ _WORTHWHILE_BATCH = {"cpu": 4, "accelerator": 8}
 
 def check_train(config: TrainConfig, n_processes: int) -> None:
     if not config.dataset.is_given and config.env is None:
-        raise InputError(
-            "there is nothing to train on. Set --dataset.root, or --env.type=aloha to record a dataset."
-        )
+        raise InputError("there is nothing to train on. Set --dataset.root, or --env.type=aloha to record a dataset.")
     if config.batch_size % n_processes:
         below = config.batch_size // n_processes * n_processes
         sizes = " or ".join(str(size) for size in (below, below + n_processes) if size)
-        raise InputError(
-            f"--batch_size={config.batch_size} cannot be split over {n_processes} processes. Use {sizes}."
-        )
+        raise InputError(f"--batch_size={config.batch_size} cannot be split over {n_processes} processes. Use {sizes}.")
     config.backend.resolve(n_processes)
     if config.wandb.enable:
         require_extra("wandb", "wandb", "--wandb.enable")
@@ -44,9 +40,7 @@ def check_fits_env(policy: PolicyConfig, env: EnvConfig) -> None:
         key, complaint = misfit
         if key in offered and key in camera_keys(policy.features):
             height, width = policy.features[key].shape[1:]
-            raise InputError(
-                f"{complaint}. Set --env.observation_height={height} --env.observation_width={width}."
-            )
+            raise InputError(f"{complaint}. Set --env.observation_height={height} --env.observation_width={width}.")
         flag = "--env.task" if key in offered else "--env.obs_type"
         raise InputError(f"{complaint}. Check {flag}; with --env=null, training needs no environment.")
 

@@ -22,9 +22,7 @@ _PROCESSES_HELP = "How many local processes to start. Under a launcher, its numb
 class SchedulerConfig:
     type: Literal["constant", "cosine"] = setting("constant", "What the learning rate does after warm-up.")
     num_warmup_steps: int = setting(0, "Steps over which it rises in a straight line.", at_least=0)
-    num_decay_steps: int | None = setting(
-        None, "The step where the cosine ends. By default --steps.", at_least=1
-    )
+    num_decay_steps: int | None = setting(None, "The step where the cosine ends. By default --steps.", at_least=1)
 
     def lr_scale(self, step: int, steps: int) -> float:
         """The multiple of the base rate at `step`, which counts from 1."""
@@ -39,9 +37,7 @@ class SchedulerConfig:
 @dataclass
 class EvalConfig:
     n_episodes: int = setting(50, "How many episodes to run.", at_least=1)
-    batch_size: int = setting(
-        5, "Episodes per forward pass. Whole batches are dealt to the processes.", at_least=1
-    )
+    batch_size: int = setting(5, "Episodes per forward pass. Whole batches are dealt to the processes.", at_least=1)
     n_videos: int | None = setting(None, "How many to film. By default 2, where there is OpenGL.", at_least=0)
     seed: int | None = setting(
         None,
@@ -65,18 +61,14 @@ class EvalConfig:
                     )
                 first = high + 1
         if first + self.n_episodes - 1 > MAX_SEED:
-            raise InputError(
-                f"the evaluation seeds would pass {MAX_SEED}, the largest there is. Lower {flag}."
-            )
+            raise InputError(f"the evaluation seeds would pass {MAX_SEED}, the largest there is. Lower {flag}.")
         return range(first, first + self.n_episodes)
 
 
 @dataclass
 class DemonstrationsConfig:
     n_episodes: int = setting(50, "How many successful episodes to record.", at_least=1)
-    seed: int = setting(
-        FIRST_RECORDED_SEED, "The first attempt's seed; then +1 each.", at_least=0, at_most=MAX_SEED
-    )
+    seed: int = setting(FIRST_RECORDED_SEED, "The first attempt's seed; then +1 each.", at_least=0, at_most=MAX_SEED)
 
 
 @dataclass
@@ -98,13 +90,9 @@ class TrainConfig:
     seed: int = setting(1000, "Decides the initial weights, the samples' order and all noise.", at_least=0)
     output_dir: Path | None = setting(None, "The run's folder. By default a new one under outputs/train.")
     job_name: str | None = setting(None, "The run's name, in its default folder and in wandb.")
-    resume: bool | Literal["auto"] = setting(
-        False, "Go on from a checkpoint. auto starts anew if there is none."
-    )
+    resume: bool | Literal["auto"] = setting(False, "Go on from a checkpoint. auto starts anew if there is none.")
     log_freq: int = setting(200, "Steps between lines of metrics. 0 is off.", at_least=0)
-    save_freq: int = setting(
-        20_000, "Steps between checkpoints. 0 is off. The last step is always saved.", at_least=0
-    )
+    save_freq: int = setting(20_000, "Steps between checkpoints. 0 is off. The last step is always saved.", at_least=0)
     eval_freq: int = setting(20_000, "Steps between evaluations, with one at the end. 0 is off.", at_least=0)
     num_processes: int = setting(1, _PROCESSES_HELP, at_least=1, at_most=256)
     num_workers: int | None = setting(
@@ -143,9 +131,7 @@ class ScoreConfig:
     """Score a checkpoint in simulation. It remembers its environment, so --policy.path is enough."""
 
     seed: int | None = setting(None, "The same as --eval.seed.", at_least=0, at_most=MAX_SEED)
-    output_dir: Path | None = setting(
-        None, "For eval_info.json and the videos. By default under outputs/eval."
-    )
+    output_dir: Path | None = setting(None, "For eval_info.json and the videos. By default under outputs/eval.")
     num_processes: int = setting(1, _PROCESSES_HELP, at_least=1, at_most=256)
 
     policy: PolicyConfig = field(default_factory=ACTConfig)
@@ -162,9 +148,7 @@ class ScoreConfig:
 class RecordConfig(DemonstrationsConfig):
     """Record a scripted expert's demonstrations as a LeRobot v3.0 dataset."""
 
-    output_dir: Path | None = setting(
-        None, "The dataset's folder. By default a new one under outputs/record."
-    )
+    output_dir: Path | None = setting(None, "The dataset's folder. By default a new one under outputs/record.")
     num_processes: int = setting(1, _PROCESSES_HELP, at_least=1, at_most=256)
 
     env: EnvConfig | None = None

@@ -102,9 +102,7 @@ class Evaluator:
                 progress.advance()
         policy.cpu()
         episodes = [episode for share in self._devices.gather(mine) for episode in share]
-        return Score(
-            self._env, sorted(episodes, key=lambda episode: episode.seed), time.perf_counter() - started
-        )
+        return Score(self._env, sorted(episodes, key=lambda episode: episode.seed), time.perf_counter() - started)
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:

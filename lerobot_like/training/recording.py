@@ -72,17 +72,13 @@ def record(env: EnvConfig, config: DemonstrationsConfig, devices: DeviceEnv, roo
 def find_or_record(env: EnvConfig, config: DemonstrationsConfig, devices: DeviceEnv) -> Path:
     """The cached dataset for these settings. Each host gets one, so they need not share a disk."""
     settings = json.dumps([_EXPERTS_VERSION, to_dict(env), to_dict(config)], sort_keys=True)
-    root = (
-        files.cache_home() / "recordings" / f"{env.task}-{hashlib.sha256(settings.encode()).hexdigest()[:12]}"
-    )
+    root = files.cache_home() / "recordings" / f"{env.task}-{hashlib.sha256(settings.encode()).hexdigest()[:12]}"
     is_here = (root / _NOTE_FILE).exists()
     if all(devices.gather(is_here)):
         console.say(f"reusing the demonstrations in {root}")
         return root
     files.check_can_create(root, "LEROBOT_LIKE_CACHE")
-    console.say(
-        f"no dataset was given, so {config.n_episodes} demonstrations of {env.task} are recorded first"
-    )
+    console.say(f"no dataset was given, so {config.n_episodes} demonstrations of {env.task} are recorded first")
     with contextlib.suppress(FileExistsError):  # Another host or run has just put the same episodes there.
         record(env, config, devices, root if devices.local_rank == 0 and not is_here else None)
     devices.barrier()

@@ -67,14 +67,10 @@ class _Episode:
 
 
 def roll_out(policy: Policy, simulators: list[Simulator], seeds: range, filmed: range) -> list[EpisodeResult]:
-    episodes = [
-        _Episode(simulator, seed, seed in filmed) for simulator, seed in zip(simulators, seeds, strict=False)
-    ]
+    episodes = [_Episode(simulator, seed, seed in filmed) for simulator, seed in zip(simulators, seeds, strict=False)]
     policy.reset()
     for step in range(simulators[0].config.episode_length):
-        observation = (
-            _as_batch([episode.observe() for episode in episodes]) if policy.needs_observation else {}
-        )
+        observation = _as_batch([episode.observe() for episode in episodes]) if policy.needs_observation else {}
         for episode, action in zip(episodes, policy.select_action(observation).cpu().numpy(), strict=True):
             if episode.is_running:
                 episode.advance(step, action)

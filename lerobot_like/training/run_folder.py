@@ -18,9 +18,7 @@ STATE_FOLDER = "training_state"
 
 
 def default_output_dir(verb: str, name: str) -> Path:
-    stem = Path(
-        "outputs", verb, f"{datetime.now():%Y-%m-%d/%H-%M-%S}_" + re.sub(r"[^\w.-]+", "_", name)[:100]
-    )
+    stem = Path("outputs", verb, f"{datetime.now():%Y-%m-%d/%H-%M-%S}_" + re.sub(r"[^\w.-]+", "_", name)[:100])
     candidates = (stem.with_name(f"{stem.name}_{n}") if n > 1 else stem for n in itertools.count(1))
     return next(path for path in candidates if not path.exists())
 
@@ -74,9 +72,7 @@ class RunFolder:
                 shutil.rmtree(unfinished, ignore_errors=True)
         numbered = [*self.checkpoints.glob("*"), *self.evaluations.glob("*")]
         if later := [path for path in numbered if path.name.isdecimal() and int(path.name) > step]:
-            aside = next(
-                path for n in itertools.count(1) if not (path := self.root / "superseded" / str(n)).exists()
-            )
+            aside = next(path for n in itertools.count(1) if not (path := self.root / "superseded" / str(n)).exists())
             for path in later:
                 (aside / path.parent.name).mkdir(parents=True, exist_ok=True)
                 path.rename(aside / path.parent.name / path.name)

@@ -55,10 +55,7 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
 
     if start.checkpoint:
         saved = _read_config(start.checkpoint / POLICY_FOLDER / TRAIN_CONFIG_FILE)
-        if (
-            "type" not in _group(flags, "backend")
-            and _group(merge(saved, asked), "backend").get("type") == "single"
-        ):
+        if "type" not in _group(flags, "backend") and _group(merge(saved, asked), "backend").get("type") == "single":
             flags = merge({"backend": {"type": "auto"}}, flags)  # The same on one process, and allows more.
         config = build(TrainConfig, merge(saved, preset, file, flags))
         _refuse_another_recipe(build(TrainConfig, saved), config)
@@ -69,9 +66,7 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
         config = build(TrainConfig, asked)
 
     config.output_dir = output_dir
-    _follow_launcher(
-        config, was_asked="precision" in flags or (not start.checkpoint and "precision" in asked)
-    )
+    _follow_launcher(config, was_asked="precision" in flags or (not start.checkpoint and "precision" in asked))
     return config, start
 
 
@@ -162,19 +157,13 @@ def _from_policy(folder: Path, with_env: bool) -> Values:
     return values
 
 
-def _find_start(
-    basics: TrainConfig, config_path: Path | None, names_output_dir: bool
-) -> tuple[Start, Path | None]:
+def _find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: bool) -> tuple[Start, Path | None]:
     """The checkpoint to go on from, and the folder to go on in."""
     output_dir = basics.output_dir
     if not basics.resume:
         return Start(), output_dir
     named = None
-    if (
-        config_path
-        and config_path.name == TRAIN_CONFIG_FILE
-        and config_path.resolve().parent.name == POLICY_FOLDER
-    ):
+    if config_path and config_path.name == TRAIN_CONFIG_FILE and config_path.resolve().parent.name == POLICY_FOLDER:
         named = config_path.resolve().parents[1]
         if not (named / STATE_FOLDER).is_dir():
             raise InputError(
@@ -186,13 +175,9 @@ def _find_start(
         raise InputError("--resume needs a folder to go on in. Set --output_dir.")
     own = checkpoints_of(output_dir)
     if named and not (basics.resume == "auto" and own):
-        return Start(
-            named, in_place=basics.resume == "auto" or named.parents[1] == output_dir.resolve()
-        ), output_dir
+        return Start(named, in_place=basics.resume == "auto" or named.parents[1] == output_dir.resolve()), output_dir
     if not own and basics.resume != "auto":
-        raise InputError(
-            f"{output_dir} has no checkpoint to resume from. Check --output_dir, or use --resume=auto."
-        )
+        raise InputError(f"{output_dir} has no checkpoint to resume from. Check --output_dir, or use --resume=auto.")
     return Start(own[-1] if own else None, in_place=True), output_dir
 
 

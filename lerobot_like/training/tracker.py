@@ -28,13 +28,7 @@ class Tracker:
     def __init__(
         self, config: TrainConfig, run: RunFolder, devices: DeviceEnv, updater: Updater, start: Progress
     ) -> None:
-        self._config, self._run, self._devices, self._updater, self._start = (
-            config,
-            run,
-            devices,
-            updater,
-            start,
-        )
+        self._config, self._run, self._devices, self._updater, self._start = (config, run, devices, updater, start)
         self._wandb: WandbLog | None = None
         self._wandb_run_id = start.wandb_run_id
         self._device_names = devices.gather(_describe(devices.device))

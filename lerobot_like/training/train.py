@@ -62,9 +62,7 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         return evaluator.score(plain_copy)
 
     steps = range(progress.step + 1, config.steps + 1)
-    batches = Batches(
-        dataset, config.policy, config.batch_size, config.seed, devices.rank, devices.world_size
-    )
+    batches = Batches(dataset, config.policy, config.batch_size, config.seed, devices.rank, devices.world_size)
     watch = Watch(devices, gradients_may_overflow=config.precision == "fp16")
     with watch, Tracker(config, run, devices, updater, progress) as tracker:
         # A run that was stopped between a save and its evaluation still owes the evaluation.
@@ -106,9 +104,7 @@ def _policy_and_dataset(config: TrainConfig, start: Start, devices: DeviceEnv) -
         assert config.env is not None
         if config.evaluates:
             config.eval.seeds()
-            checks.count_videos(
-                dataclasses.replace(config.eval, n_videos=config.eval.n_videos or 0), config.env
-            )
+            checks.count_videos(dataclasses.replace(config.eval, n_videos=config.eval.n_videos or 0), config.env)
         root = find_or_record(config.env, config.record, devices)
         dataset = Dataset(open_reader(root), config.dataset.episodes, config.dataset.cache)
     if recording := read_recording(dataset.root):
@@ -155,9 +151,7 @@ def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset, device
         return Progress(0, config.steps, devices.world_size, dataset.fingerprint(), None, {})
     progress = read_progress(start.checkpoint)
     if progress.step > config.steps:
-        raise InputError(
-            f"the checkpoint is at step {progress.step}, past --steps={config.steps}. Raise --steps."
-        )
+        raise InputError(f"the checkpoint is at step {progress.step}, past --steps={config.steps}. Raise --steps.")
     if progress.dataset_fingerprint != dataset.fingerprint():
         raise InputError(
             f"the dataset in {dataset.root} is not the one that this run was trained on: its episodes differ. Give "
@@ -165,14 +159,8 @@ def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset, device
         )
     console.say(f"resuming after step {progress.step} of {config.steps}, from {start.checkpoint}")
     if progress.world_size != devices.world_size:
-        console.say(
-            f"it was saved by {progress.world_size} processes; only rounding and dropout's masks will differ"
-        )
-    if (
-        progress.steps != config.steps
-        and config.scheduler.type == "cosine"
-        and not config.scheduler.num_decay_steps
-    ):
+        console.say(f"it was saved by {progress.world_size} processes; only rounding and dropout's masks will differ")
+    if progress.steps != config.steps and config.scheduler.type == "cosine" and not config.scheduler.num_decay_steps:
         console.warn(
             f"the cosine schedule now ends at step {config.steps}, not {progress.steps}, so the learning rate jumps."
         )
@@ -184,10 +172,5 @@ def _update_rule(config: TrainConfig) -> UpdateRule:
     unset = [name for name in ("lr", "weight_decay", "grad_clip_norm") if getattr(asked, name) is None]
     optimizer = dataclasses.replace(asked, **{name: getattr(recipe, name) for name in unset})
     return UpdateRule(
-        optimizer,
-        recipe.lr_multipliers,
-        config.precision,
-        config.micro_batch_size,
-        config.compile,
-        config.seed,
+        optimizer, recipe.lr_multipliers, config.precision, config.micro_batch_size, config.compile, config.seed
     )

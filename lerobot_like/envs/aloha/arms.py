@@ -69,9 +69,7 @@ class Arm:
             error = np.concatenate([position - point, _METRES_PER_RADIAN * matrix @ turn])
             arm = jacobian[:, self._joints]
             change = arm.T @ np.linalg.solve(arm @ arm.T + _DAMPING * np.eye(6), error)
-            data.qpos[self._joints] = np.clip(
-                data.qpos[self._joints] + change, *model.jnt_range[self._joints].T
-            )
+            data.qpos[self._joints] = np.clip(data.qpos[self._joints] + change, *model.jnt_range[self._joints].T)
         return data.qpos[self._joints]
 
 
@@ -81,10 +79,7 @@ class Arms:
 
     def move(self, steps: int, left: Goal | None = None, right: Goal | None = None) -> Iterator[np.ndarray]:
         """The environment's actions. An arm with no new goal keeps its last."""
-        paths = (
-            self.left.path_to(left or self.left.goal, steps),
-            self.right.path_to(right or self.right.goal, steps),
-        )
+        paths = (self.left.path_to(left or self.left.goal, steps), self.right.path_to(right or self.right.goal, steps))
         for both in zip(*paths, strict=True):
             yield np.concatenate(both).astype(np.float32)
 

@@ -63,17 +63,13 @@ class ACTConfig(PolicyConfig):
                 f"Set --policy.n_action_steps={self.chunk_size} or less."
             )
         if self.temporal_ensemble_coeff is not None and self.n_action_steps != 1:
-            raise InputError(
-                "temporal ensembling predicts a chunk at every step. Set --policy.n_action_steps=1."
-            )
+            raise InputError("temporal ensembling predicts a chunk at every step. Set --policy.n_action_steps=1.")
         if self.dim_model % self.n_heads or self.dim_model % 4:
             raise InputError(
                 f"--policy.dim_model={self.dim_model} must be a multiple of 4 and of --policy.n_heads={self.n_heads}."
             )
         if self.vision_backbone == "light" and self.replace_final_stride_with_dilation:
-            raise InputError(
-                "--policy.replace_final_stride_with_dilation is for ResNets only. Set it to false."
-            )
+            raise InputError("--policy.replace_final_stride_with_dilation is for ResNets only. Set it to false.")
         for key, feature in self.input_features.items():
             if not self.can_read(key, feature):
                 raise InputError(
@@ -100,9 +96,7 @@ class ACTConfig(PolicyConfig):
 
     def recipe(self) -> Recipe:
         backbone = {"model.backbone.": self.optimizer_lr_backbone / self.optimizer_lr}
-        return Recipe(
-            self.optimizer_lr, self.optimizer_weight_decay, grad_clip_norm=10.0, lr_multipliers=backbone
-        )
+        return Recipe(self.optimizer_lr, self.optimizer_weight_decay, grad_clip_norm=10.0, lr_multipliers=backbone)
 
     def make(self) -> "Policy":
         from lerobot_like.policies.act.policy import ACTPolicy

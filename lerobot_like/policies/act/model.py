@@ -20,10 +20,9 @@ class ACT(nn.Module):
         self.has_state, self.has_env_state = STATE in sizes, ENV_STATE in sizes
 
         if self.cameras:
-            self.backbone, channels = make_backbone(
-                config.vision_backbone, config.replace_final_stride_with_dilation
-            )
+            self.backbone, channels = make_backbone(config.vision_backbone, config.replace_final_stride_with_dilation)
             self.encoder_img_feat_input_proj = nn.Conv2d(channels, width, kernel_size=1)
+            self.encoder_img_feat_input_proj.to(memory_format=torch.channels_last)  # As its gradient will be.
         if self.has_state:
             self.encoder_robot_state_input_proj = nn.Linear(sizes[STATE], width)
         if self.has_env_state:

@@ -24,9 +24,7 @@ class ACTPolicy(Policy):
 
     def load_pretrained_parts(self) -> None:
         if self.model.cameras and (weights := self.config.pretrained_backbone_weights):
-            backbones.load_pretrained(
-                self.model.backbone, backbones.timm_name(self.config.vision_backbone, weights)
-            )
+            backbones.load_pretrained(self.model.backbone, backbones.timm_name(self.config.vision_backbone, weights))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         inputs = {key: self.normalizer.normalize(key, batch[key]) for key in self.config.input_features}

@@ -27,9 +27,7 @@ class Attention(nn.Module):
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, is_pad: Tensor | None = None) -> Tensor:
         """`is_pad` (batch, keys) hides keys. `queries` may have a batch of 1, if all samples share them."""
-        parts = zip(
-            (queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True
-        )
+        parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
         q, k, v = (F.linear(*part).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in parts)
         mixed = F.scaled_dot_product_attention(
             q.expand(len(k), -1, -1, -1),
@@ -81,9 +79,7 @@ class DecoderLayer(_Layer):
 
     def forward(self, tokens: Tensor, positions: Tensor, memory: Tensor, placed_memory: Tensor) -> Tensor:
         tokens = self.attend_to_self(tokens, positions)
-        tokens = self.residual(
-            tokens, self.norm2, lambda x: self.multihead_attn(x + positions, placed_memory, memory)
-        )
+        tokens = self.residual(tokens, self.norm2, lambda x: self.multihead_attn(x + positions, placed_memory, memory))
         return self.residual(tokens, self.norm3, self.feed_forward)
 
 

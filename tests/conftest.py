@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from tests.helpers import ALOHA, REPOSITORY, run_here, write_dataset
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in (
+            "LEROBOT_LIKE_CACHE",
+            "HF_LEROBOT_HOME",
+            "WANDB_CACHE_DIR",
+            "WANDB_CONFIG_DIR",
+            "WANDB_DATA_DIR",
+        ):
+            patch.setenv(variable, str(tmp_path_factory.mktemp(variable.lower())))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache of this test's own."""
+    monkeypatch.setenv("LEROBOT_LIKE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(os.environ.get("LEROBOT_LIKE_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not folder.is_dir():
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"the test data is not at {folder}; set LEROBOT_LIKE_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def toy_data(tmp_path_factory):
+    """Random episodes, short and uneven, so that most windows are padded and ranks count differently."""
+    return write_dataset(tmp_path_factory.mktemp("toy") / "data", lengths=[9, 3, 14, 6])
+
+
+@pytest.fixture(scope="session")
+def aloha_data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("aloha") / "data"
+    assert run_here("record", *ALOHA, "--n_episodes=3", "--seed=1001", f"--output_dir={root}") == 0
+    return root

@@ -1,0 +1,190 @@
+import math
+import os
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lerobot_like import InputError, load_policy
+from lerobot_like.features import Feature
+from lerobot_like.policies import ACTConfig, PolicyConfig, backbones
+from lerobot_like.policies.storage import save_policy
+from lerobot_like.settings import build, fields_of
+from tests.helpers import TINY_ACT, read_json
+
+STATE = {"observation.state": Feature("STATE", (3,))}
+OBJECTS = {"observation.environment_state": Feature("ENV", (5,))}
+CAMERAS = {f"observation.images.{n}": Feature("VISUAL", (3, *size)) for n, size in [("a", (32, 48)), ("b", (40, 40))]}
+ACTION = {"action": Feature("ACTION", (2,))}
+
+
+def make_policy(inputs, **settings):
+    return ACTConfig(**TINY_ACT | settings, input_features=inputs, output_features=ACTION).make()
+
+
+def observation_for(policy, size=4):
+    return {
+        key: torch.randint(256, (size, *each.shape), dtype=torch.uint8)
+        if each.type == "VISUAL"
+        else torch.randn(size, *each.shape)
+        for key, each in policy.config.input_features.items()
+    }
+
+
+def batch_for(policy):
+    chunk_size = policy.config.chunk_size
+    is_pad = torch.arange(chunk_size) >= torch.tensor([[chunk_size], [1], [3], [chunk_size]])
+    noise = policy.config.draw_noise(np.random.default_rng(0), 4)
+    return observation_for(policy) | {
+        "action": torch.randn(4, chunk_size, 2),
+        "action_is_pad": is_pad,
+        "action_valid_steps": torch.full((4,), (~is_pad).sum() / 4),
+        **{key: torch.from_numpy(values) for key, values in noise.items()},
+    }
+
+
+@pytest.mark.parametrize("name", ["act-pixels-0.7.1", "act-state-ensemble-0.7.1"])
+def test_lerobots_weights_fit_and_give_lerobots_actions(shared_data, tmp_path, name):
+    with tarfile.open(shared_data / "checkpoints" / f"{name}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / name / "pretrained_model"
+    known = {"type"} | {field.name for field, _ in fields_of(ACTConfig)}
+    settings = {key: value for key, value in read_json(folder / "config.json").items() if key in known}
+    settings["normalization_mapping"]["ENV"] = "IDENTITY"  # What its absence means to LeRobot.
+    policy = build(PolicyConfig, settings).make().eval()
+    policy.model.load_state_dict(
+        {k.removeprefix("model."): v for k, v in load_file(folder / "model.safetensors").items()}
+    )
+    stats = load_file(next(folder.glob("policy_preprocessor*.safetensors")))
+    names = "mean", "std", "min", "max"
+    policy.normalizer.set_stats({key: {n: stats[f"{key}.{n}"] for n in names} for key in policy.config.features})
+
+    case = load_file(tmp_path / name / "case.safetensors")
+    actions = [policy.select_action({key: values[step] for key, values in case.items()}) for step in range(10)]
+    torch.testing.assert_close(torch.stack(actions), case["action"], rtol=0, atol=1e-4)
+
+
+def test_the_defaults_are_the_published_model():
+    features = {
+        "observation.state": Feature("STATE", (14,)),
+        "observation.images.top": Feature("VISUAL", (3, 480, 640)),
+    }
+    config = ACTConfig().fitted_to(features | {"action": Feature("ACTION", (14,))}, "aloha")
+    with torch.device("meta"):
+        policy = config.make()
+    assert sum(parameter.numel() for parameter in policy.parameters()) == 51_613_582  # As LeRobot counts it.
+    assert backbones.timm_name(config.vision_backbone, config.pretrained_backbone_weights) == "resnet18.tv_in1k"
+
+
+VARIANTS = [
+    (STATE, {}),
+    (OBJECTS, {"use_vae": False}),
+    (CAMERAS, {"pre_norm": True, "n_decoder_layers": 2, "feedforward_activation": "gelu"}),
+    (STATE | OBJECTS | CAMERAS, {"vision_backbone": "resnet18", "replace_final_stride_with_dilation": True}),
+]
+
+
+@pytest.mark.parametrize(("inputs", "settings"), VARIANTS)
+def test_the_loss_runs_on_the_meta_device_and_reaches_every_parameter(inputs, settings):
+    policy = make_policy(inputs, **settings)
+    batch = {key: values.to("meta") for key, values in batch_for(policy).items()}
+    loss = policy.to("meta")(batch)["loss"]
+    loss.backward()
+    assert loss.is_meta and loss.shape == ()
+    assert all(parameter.grad is not None for parameter in policy.parameters())
+
+
+@pytest.mark.parametrize(("inputs", "settings"), VARIANTS)
+def test_every_input_changes_the_action(inputs, settings):
+    policy = make_policy(inputs, **settings).eval()
+    observation, other = observation_for(policy), observation_for(policy)
+    action = policy.select_action(observation)
+    for key in inputs:
+        policy.reset()
+        assert not torch.equal(policy.select_action(observation | {key: other[key]}), action)
+
+
+def test_the_loss_is_one_graph_for_torch_compile():
+    policy = make_policy(STATE | CAMERAS, dropout=0.0)
+    batch = batch_for(policy)
+    torch.testing.assert_close(torch.compile(policy, fullgraph=True, backend="eager")(batch), policy(batch))
+
+
+def test_the_loss_is_the_mean_error_of_unpadded_steps_plus_the_weighted_kl():
+    policy = make_policy(STATE, dropout=0.0)
+    batch = batch_for(policy)
+    mean, log_variance = policy.model.infer_style(batch, batch["action"], batch["action_is_pad"])
+    style = torch.distributions.Normal(mean, log_variance.exp().sqrt())
+    predicted = policy.model(batch, style.loc + style.scale * batch["noise.latent"])
+    l1 = (predicted - batch["action"])[~batch["action_is_pad"]].abs().mean()
+    kl = torch.distributions.kl_divergence(style, torch.distributions.Normal(0, 1)).sum(-1).mean()
+    batch["action"][batch["action_is_pad"]] = 1000.0
+    torch.testing.assert_close(policy(batch), {"loss": l1 + 10 * kl, "l1_loss": l1, "kld_loss": kl})
+
+
+@pytest.mark.parametrize("mode", ["MEAN_STD", "MIN_MAX"])
+def test_a_constant_column_stays_tame(mode):
+    policy = make_policy(STATE, normalization_mapping={"STATE": mode, "ACTION": mode}).eval()
+    state = {"mean": [0, 0, 7], "std": [2, 2, 0], "min": [-2, -2, 7], "max": [2, 2, 7]}
+    action = {"mean": [0, 3], "std": [1, 0], "min": [-1, 3], "max": [1, 3]}
+    policy.normalizer.set_stats({"observation.state": state, "action": action})
+    reading = torch.tensor([[1.0, -2.0, 7.5]])
+    assert policy.normalizer.normalize("observation.state", reading).tolist() == [[0.5, -1.0, 0.5]]
+    assert policy.select_action({"observation.state": reading})[0, 1] == 3
+
+
+def test_a_chunk_is_played_out_before_the_next_look():
+    policy = make_policy(STATE, n_action_steps=3).eval()
+    observation, looks, actions = observation_for(policy), [], []
+    for _ in range(7):
+        looks.append(policy.needs_observation)
+        actions.append(policy.select_action(observation if looks[-1] else {}))
+    assert looks == [True, False, False, True, False, False, True]
+    torch.testing.assert_close(torch.stack(actions, dim=1), policy.model(observation)[:, [0, 1, 2, 0, 1, 2, 0]])
+
+
+def test_temporal_ensembling_weighs_older_predictions_more():
+    policy = make_policy(STATE, chunk_size=3, n_action_steps=1, temporal_ensemble_coeff=0.5).eval()
+    chunks = []
+    for step in range(6):
+        observation = observation_for(policy)
+        chunks.append(policy.model(observation))
+        oldest_first = [chunks[made][:, step - made] for made in range(max(0, step - 2), step + 1)]
+        shares = [math.exp(-0.5 * i) for i in range(len(oldest_first))]
+        expected = sum(share * each for share, each in zip(shares, oldest_first, strict=True)) / sum(shares)
+        torch.testing.assert_close(policy.select_action(observation), expected)
+
+
+def test_a_saved_policy_acts_the_same_on_uint8_and_float_images(tmp_path):
+    policy = make_policy(STATE | CAMERAS).eval()
+    save_policy(tmp_path / "policy", policy.config, {k: v.contiguous() for k, v in policy.state_dict().items()})
+    observation = observation_for(policy)
+    as_floats = observation | {key: observation[key].double() / 255 for key in CAMERAS}
+    torch.testing.assert_close(
+        load_policy(tmp_path / "policy").select_action(as_floats), policy.select_action(observation)
+    )
+
+
+def test_a_wrong_observation_is_named():
+    with pytest.raises(InputError, match=r"observation.state as \(batch, 3\), but got \(3,\)"):
+        make_policy(STATE).select_action({"observation.state": torch.zeros(3)})
+    with pytest.raises(InputError, match=r"reads observation\.state"):
+        make_policy(STATE).select_action({"state": torch.zeros(1, 3)})
+
+
+def test_pretrained_weights_load_by_name_and_batch_norm_stays_frozen():
+    import timm
+
+    try:
+        published = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    except OSError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"the hub cannot be reached: {error}")
+    policy = make_policy(CAMERAS, vision_backbone="resnet18", pretrained_backbone_weights="a1_in1k").train()
+    policy.load_pretrained_parts()
+    pictures = torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(
+        policy.model.backbone(pictures), published.forward_features(pictures), atol=1e-4, rtol=1e-4
+    )
+    assert not any("bn" in name for name, _ in policy.named_parameters())

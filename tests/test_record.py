@@ -1,0 +1,79 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from lerobot_like import load_dataset, make_env
+from lerobot_like.envs.aloha.config import AlohaConfig
+from tests.helpers import ALOHA, TINY, command, contents, read_json, run_apart, run_here
+
+TOP = "observation.images.top"
+
+
+def test_replaying_an_episodes_actions_gives_its_frames_joints_and_rewards(aloha_data):
+    note = read_json(aloha_data / "meta/recording.json")
+    assert (note["seeds"], note["failed_seeds"]) == ([1001, 1002, 1003], [])
+    env = make_env(**note["env"])
+    observation, _ = env.reset(seed=1002)
+    episode = list(load_dataset(aloha_data, episodes=[1]))
+    for frame in episode:
+        np.testing.assert_array_equal(frame["observation.state"], observation["observation.state"])
+        assert np.abs(frame[TOP].permute(1, 2, 0).int().numpy() - observation[TOP]).mean() < 2
+        observation, reward, success, truncated, _ = env.step(frame["action"].numpy())
+        assert (reward, success, truncated) == (frame["next.reward"], frame["next.success"], frame["next.done"])
+    assert len(episode) == 400 and episode[-1]["next.reward"] == 4
+    assert "observation.environment_state" not in episode[0]
+
+
+def test_two_processes_record_the_same_files(aloha_data, tmp_path):
+    run_apart(
+        command("record", *ALOHA, "--n_episodes=3", "--seed=1001", f"--output_dir={tmp_path}", "--num_processes=2")
+    )
+    assert contents(tmp_path) == contents(aloha_data)
+
+
+def test_failed_episodes_are_left_out_and_counted(tmp_path, monkeypatch, capsys):
+    make = AlohaConfig.make
+
+    def make_clumsy(config):
+        env = make(config)
+        expert, attempts = env.expert, iter([False, True, False, True])
+        env.expert = lambda: expert() if next(attempts) else iter([np.zeros(14, np.float32)] * 400)
+        return env
+
+    monkeypatch.setattr(AlohaConfig, "make", make_clumsy)
+    flags = "--env.type=aloha", "--env.obs_type=environment_state_agent_pos", "--n_episodes=2", "--seed=0"
+    assert run_here("record", *flags, f"--output_dir={tmp_path}") == 0
+    assert "2 failed" in capsys.readouterr().out
+    note = read_json(tmp_path / "meta/recording.json")
+    assert (note["seeds"], note["failed_seeds"]) == ([1, 3], [0, 2])
+    assert [load_dataset(tmp_path)[row]["next.reward"] for row in (399, 799)] == [4, 4]
+
+
+def test_train_records_once_and_then_reuses(tmp_path, cache, capsys):
+    flags = [*TINY, *ALOHA, "--record.n_episodes=1", "--steps=1", "--eval_freq=0"]
+    assert run_here("train", *flags, f"--output_dir={tmp_path}/first") == 0
+    assert "recorded 1 episodes" in capsys.readouterr().out
+    assert run_here("train", *flags, "--seed=5", f"--output_dir={tmp_path}/second") == 0
+    assert "reusing" in capsys.readouterr().out
+    assert run_here("train", *flags, "--env.observation_width=40", f"--output_dir={tmp_path}/wider") == 0
+    assert len(list((cache / "recordings").iterdir())) == 2
+
+
+@pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="set LEROBOT_PYTHON to a Python that has LeRobot 0.7.1")
+def test_lerobot_reads_the_same_frames(aloha_data, tmp_path):
+    rows = [0, 399, 400, 777, 1199]
+    script = f"""
+import sys, torch
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+dataset = LeRobotDataset("local/recorded", root=sys.argv[1])
+assert len(dataset) == 1200 and "cube" in dataset[0]["task"] and "action" in dataset.meta.stats
+torch.save([dataset[row] for row in {rows}], sys.argv[2])
+"""
+    run_apart([os.environ["LEROBOT_PYTHON"], "-c", script, aloha_data, tmp_path / "frames.pt"], HF_HUB_OFFLINE="1")
+    dataset = load_dataset(aloha_data)
+    for row, theirs in zip(rows, torch.load(tmp_path / "frames.pt", weights_only=True), strict=True):
+        ours = dataset[row]
+        torch.testing.assert_close(theirs[TOP] * 255, ours.pop(TOP).float(), rtol=0, atol=2)
+        torch.testing.assert_close({key: theirs[key] for key in ours}, ours)
