@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import math
 import operator
+import os
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,9 @@ from lerobot_like.errors import InputError, nearest
 T = TypeVar("T")
 
 MAX_SEED = 2**32 - 1  # The simulators seed NumPy's RandomState, which takes no more.
+
+# PyYAML lets the last three escape: from an impossible date, from a misused tag.
+YAML_ERRORS = (yaml.YAMLError, RecursionError, ValueError, AttributeError, KeyError)
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
@@ -73,6 +77,14 @@ def to_dict(config: Any) -> Any:
     if isinstance(config, list | tuple):
         return [to_dict(value) for value in config]
     return str(config) if isinstance(config, Path) else config
+
+
+def user_path(text: str | os.PathLike) -> Path:
+    """With `~` expanded, which a shell does not do after `--flag=`."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # No such user, so it is just a name.
+        return Path(text)
 
 
 def fields_of(kind: Any) -> list[tuple[dataclasses.Field, Any]]:
@@ -134,15 +146,16 @@ def _convert(hint: Any, raw: Any, flag: str) -> Any:
     if options[0] in (str, Path):
         if not isinstance(raw, str | int | float | Path) or raw == "" or "\0" in str(raw):
             raise ValueError(raw)
-        return Path(str(raw)).expanduser() if options[0] is Path else str(raw)
+        return user_path(str(raw)) if options[0] is Path else str(raw)
     raw = _parsed(raw, flag)
     origin, items = typing.get_origin(options[0]), typing.get_args(options[0])
     if origin is dict and isinstance(raw, dict):
         return {_convert(items[0], key, flag): _convert(items[1], value, f"{flag}.{key}") for key, value in raw.items()}
     if origin in (list, tuple) and isinstance(raw, list | tuple):
         return draccus.decode(options[0], [_convert(items[0], item, flag) for item in raw])
-    # draccus would let these through: null as any type, true as 1, a list as its text.
-    if not isinstance(raw, str | int | float) or (isinstance(raw, bool) and bool not in options):
+    # draccus would let some of these through: null as any type, true as 1, a list as its text.
+    is_scalar = isinstance(raw, str | int | float) and origin not in (dict, list, tuple)
+    if not is_scalar or (isinstance(raw, bool) and bool not in options):
         raise ValueError(raw)
     value = draccus.decode(hint, raw)
     if isinstance(value, float) and not math.isfinite(value):
@@ -153,11 +166,9 @@ def _convert(hint: Any, raw: Any, flag: str) -> Any:
 def _parsed(raw: Any, flag: str) -> Any:
     if not isinstance(raw, FlagText):
         return raw
-    if raw.isascii() and raw.isdigit():
-        return int(raw)  # YAML would read 010 as octal.
     try:
-        return yaml.safe_load(str(raw))
-    except (yaml.YAMLError, RecursionError):
+        return int(raw) if raw.isdecimal() else yaml.safe_load(str(raw))  # YAML would read 010 as octal.
+    except YAML_ERRORS:
         raise InputError(f"--{flag}={raw} cannot be read. Check its brackets and quotes.") from None
 
 

@@ -13,10 +13,10 @@ class VideoEncoder:
     def __init__(self, fps: int, pixel_format: str, options: dict[str, str]) -> None:
         self._file = io.BytesIO()
         self._container = av.open(self._file, "w", format="mp4")
-        self._stream = self._container.add_stream("libx264", rate=fps, options=options)
+        # The same frames must give the same file. With threads, or its macroblock tree, x264's output varies.
+        repeatable = {"x264-params": "threads=1:mbtree=0:cpu-independent=1"}
+        self._stream = self._container.add_stream("libx264", rate=fps, options=options | repeatable)
         self._stream.pix_fmt = pixel_format
-        # x264's output depends on its thread count, and a recording must not depend on the machine.
-        self._stream.codec_context.thread_count = 1
         self._count = 0
 
     @classmethod

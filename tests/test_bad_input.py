@@ -53,7 +53,7 @@ CASES = [
     (f"{TRAIN} --dataset.root=run", "not a LeRobot dataset"),
     (f"{TRAIN} --dataset.repo_id=team/absent", "hf download"),
     (f"{TRAIN} --dataset.root=nan", "NaN or infinite value in episode 0"),
-    (f"{TRAIN} --dataset.root=aloha --policy.path=run", "but the dataset gives size 14"),
+    (f"{TRAIN} --dataset.root=aloha --policy.path=run", "expects observation.images.front, but the dataset gives only"),
     (f"{TOY} --policy.path=run --policy.dim_model=32", "do not fit"),
     (f"{TOY} --env.type=aloha", "but the environment gives only"),
     (

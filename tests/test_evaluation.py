@@ -19,8 +19,14 @@ from tests.helpers import ALOHA, SHORT_EVAL, TINY, assert_same_bits, command, re
 def run(aloha_data, tmp_path_factory):
     """Trained just enough to swing an arm at the cube."""
     run = tmp_path_factory.mktemp("run")
-    flags = [*TINY, *ALOHA, *SHORT_EVAL, "--policy.chunk_size=50", "--policy.n_action_steps=50", "--optimizer.lr=1e-2"]
-    flags += ["--policy.use_vae=false", "--policy.dropout=0", "--steps=400", "--eval_freq=300"]
+    flags = [*TINY, *ALOHA, *SHORT_EVAL, "--policy.chunk_size=50", "--policy.n_action_steps=50", "--optimizer.lr=3e-3"]
+    flags += [
+        "--policy.use_vae=false",
+        "--policy.dropout=0",
+        "--steps=1000",
+        "--eval_freq=600",
+        "--policy.dim_model=32",
+    ]
     assert run_here("train", *flags, f"--dataset.root={aloha_data}", f"--output_dir={run}") == 0
     return run
 
@@ -77,11 +83,11 @@ def test_only_frames_that_are_read_are_rendered(run, monkeypatch):
 
 
 def test_training_evaluates_on_unseen_seeds_when_due_and_at_the_end(run):
-    assert sorted(path.name for path in (run / "eval").iterdir()) == ["000300", "000400"]
-    info = read_json(run / "eval/000400/eval_info.json")
+    assert sorted(path.name for path in (run / "eval").iterdir()) == ["000600", "001000"]
+    info = read_json(run / "eval/001000/eval_info.json")
     assert [episode["seed"] for episode in info["per_episode"]] == [1004, 1005, 1006]  # 1001 to 1003 were recorded.
     assert [bool(episode["video"]) for episode in info["per_episode"]] == [True, True, False]
-    assert (run / "eval/000400" / info["per_episode"][0]["video"]).stat().st_size > 0
+    assert (run / "eval/001000" / info["per_episode"][0]["video"]).stat().st_size > 0
 
 
 def test_recorded_seeds_are_refused(run, tmp_path, capsys):
@@ -90,7 +96,7 @@ def test_recorded_seeds_are_refused(run, tmp_path, capsys):
 
 
 def test_any_number_of_processes_gives_the_same_result(run, tmp_path):
-    flags = [f"--policy.path={run}", "--seed=40", "--env.episode_length=200", "--policy.device=cpu"]
+    flags = [f"--policy.path={run}", "--seed=40", "--env.episode_length=300", "--policy.device=cpu"]
     flags += ["--eval.n_episodes=7", "--eval.batch_size=2", "--eval.n_videos=3"]
     assert run_here("eval", *flags, f"--output_dir={tmp_path}/1") == 0
     run_apart(command("eval", *flags, f"--output_dir={tmp_path}/3", "--num_processes=3"))

@@ -55,7 +55,13 @@ def test_a_logged_line_is_the_mean_of_its_steps(whole, toy_data, tmp_path):
 
 
 def test_it_learns_from_a_dataset_with_a_constant_column(shared_data, tmp_path):
-    run = train_toy(shared_data / "lerobot-written/v30-counter-video", tmp_path, "--steps=150", "--log_freq=25")
+    run = train_toy(
+        shared_data / "lerobot-written/v30-counter-video",
+        tmp_path,
+        "--steps=300",
+        "--log_freq=25",
+        "--optimizer.lr=2e-3",
+    )
     losses = [loss for _, loss in logged(run, "l1_loss")]
     assert losses[-1] < losses[0] / 2
 

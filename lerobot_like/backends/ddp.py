@@ -1,8 +1,9 @@
 """Data parallelism through accelerate: a whole model on each rank, and gradients averaged at every step."""
 
 import os
+import sys
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -37,6 +38,8 @@ class DdpEnv(DeviceEnv):
         on_cpu = device.type == "cpu"
         if on_cpu and os.environ["OMP_NUM_THREADS"].isdecimal():
             torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
+        if on_cpu and world.size > 1:
+            _let_threads_finish_their_turn()
         self.accelerator = Accelerator(
             cpu=on_cpu,  # Without it, every CPU process takes itself for rank 0.
             mixed_precision="no",  # The Updater casts, so that bf16 means the same on every backend.
@@ -106,3 +109,10 @@ class DdpUpdater(Updater):
                 buffer.copy_(before)
             self._buckets_are_final = True
         return super()._backward(batch)
+
+
+def _let_threads_finish_their_turn() -> None:
+    """With every core busy, gloo's threads keep pre-empting each other, which triples an all-reduce's time."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # Some sandboxes forbid it, and then only speed is lost.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

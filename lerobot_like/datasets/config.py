@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lerobot_like.errors import InputError
-from lerobot_like.settings import setting
+from lerobot_like.settings import setting, user_path
 
 
 @dataclass
@@ -28,7 +28,7 @@ class DatasetConfig:
 
 
 def find_dataset(path_or_repo_id: str | os.PathLike) -> Path:
-    path = Path(path_or_repo_id).expanduser()
+    path = user_path(path_or_repo_id)
     hub_home = Path(os.environ.get("HF_HOME") or "~/.cache/huggingface")
     cached = Path(os.environ.get("HF_LEROBOT_HOME") or hub_home / "lerobot").expanduser() / path
     for folder in path, cached:

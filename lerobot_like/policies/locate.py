@@ -6,6 +6,7 @@ from typing import Any
 
 from lerobot_like.errors import InputError
 from lerobot_like.files import read_json, read_versioned
+from lerobot_like.settings import user_path
 
 FORMAT_VERSION = 1
 POLICY_FOLDER = "pretrained_model"
@@ -21,7 +22,7 @@ def checkpoints_of(run: Path) -> list[Path]:
 
 def find_policy(path: str | os.PathLike) -> Path:
     """The `pretrained_model` folder that `path` means: itself, a checkpoint's, or a run's newest."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     newest = [checkpoint / POLICY_FOLDER for checkpoint in checkpoints_of(path)[-1:]]
     for folder in path, path / POLICY_FOLDER, *newest:
         if (folder / CONFIG_FILE).is_file():

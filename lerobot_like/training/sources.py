@@ -11,7 +11,7 @@ from lerobot_like import files
 from lerobot_like.backends import launch
 from lerobot_like.errors import InputError, first_line
 from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of, find_policy, read_policy_settings
-from lerobot_like.settings import build, to_dict
+from lerobot_like.settings import YAML_ERRORS, build, to_dict, user_path
 from lerobot_like.training.config import RecordConfig, ScoreConfig, TrainConfig
 from lerobot_like.training.run_folder import FORMAT_VERSION, STATE_FOLDER, TRAIN_CONFIG_FILE
 
@@ -116,7 +116,7 @@ def _config_path(flags: Values) -> Path | None:
     """Takes --config_path out of `flags`. A checkpoint's folder stands for its train_config.json."""
     if "config_path" not in flags:
         return None
-    path = Path(str(flags.pop("config_path"))).expanduser()
+    path = user_path(str(flags.pop("config_path")))
     return find_policy(path) / TRAIN_CONFIG_FILE if path.is_dir() else path
 
 
@@ -128,7 +128,7 @@ def _read_config(path: Path | None) -> Values:
         return files.read_versioned(path, FORMAT_VERSION) if "format_version" in values else values
     try:
         values = yaml.safe_load(files.read_text(path))
-    except (yaml.YAMLError, RecursionError) as error:
+    except YAML_ERRORS as error:
         mark = getattr(error, "problem_mark", None)
         reason = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
         raise InputError(f"{path} is not valid YAML ({reason}). Mend it.") from error
