@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from types import TracebackType
-from typing import Self
+from typing import Self, TextIO
 
 from tqdm import tqdm
 
@@ -16,14 +16,21 @@ def _is_main() -> bool:
 
 
 def say(message: str) -> None:
-    if _is_main():
-        tqdm.write(message, file=sys.stdout)
-        sys.stdout.flush()
+    _write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
-    if _is_main():
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+    _write(f"warning: {message}", sys.stderr)
+
+
+def _write(line: str, stream: TextIO) -> None:
+    if not _is_main():
+        return
+    try:
+        tqdm.write(line, file=stream)
+        stream.flush()
+    except BrokenPipeError:  # Ctrl-C also ends the `tee` behind us, and we still have a checkpoint to save.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class Progress:

@@ -72,27 +72,37 @@ def check_can_create(folder: Path, flag: str) -> None:
 
 
 @contextmanager
-def whole_folder(folder: Path) -> Iterator[Path]:
+def whole_folder(folder: Path, seal: str | None = None) -> Iterator[Path]:
     """Yield a hidden folder that becomes `folder`, flushed to disk, if the block succeeds.
 
-    Raises FileExistsError, and overwrites nothing, if by then `folder` has content.
+    Raises FileExistsError, and overwrites nothing, if by then `folder` has content. Where the entries have to
+    appear one by one, the one named `seal` comes last.
     """
     folder = folder.resolve()
-    partial = _partial_name(folder)
+    # An empty folder that exists may be a mount point or a shell's directory, so it is filled, not replaced.
+    partial = _partial_name(folder / "new" if folder.is_dir() else folder)
     partial.mkdir(parents=True)
     try:
         yield partial
         for path in (*partial.rglob("*"), partial):
             _flush(path)
-        try:
-            partial.rename(folder)
-        except OSError as error:
-            if folder.is_dir() and any(folder.iterdir()):
-                raise FileExistsError(folder) from error
-            raise
-        _flush(folder.parent)
+        if partial.parent == folder and not whole_entries(folder):
+            for path in sorted(partial.iterdir(), key=lambda path: path.name == seal):
+                path.rename(folder / path.name)
+        else:
+            try:
+                partial.rename(folder)
+            except OSError as error:
+                if whole_entries(folder):
+                    raise FileExistsError(folder) from error
+                raise
+        _flush(partial.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def whole_entries(folder: Path, pattern: str = "*") -> list[Path]:
+    return [path for path in folder.glob(pattern) if path.suffix != PARTIAL_SUFFIX]
 
 
 def _partial_name(path: Path) -> Path:

@@ -104,7 +104,7 @@ def group_of(hint: Any) -> Any:
 
 def describe(hint: Any) -> str:
     """What a field of this type takes, in words."""
-    words = []
+    words: list[str] = []
     for option in _options(hint):
         origin = typing.get_origin(option)
         if origin is Literal:

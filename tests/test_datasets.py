@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -150,3 +151,11 @@ def test_damage_is_named(toy_data, tmp_path, damage, message):
     damage(shutil.copytree(toy_data, tmp_path / "data"))
     with pytest.raises(InputError, match=message):
         load_dataset(tmp_path / "data").fill_cache([FRONT])
+
+
+def test_cameras_share_the_room_for_the_cache(tmp_path, cache, monkeypatch, capsys):
+    root = write_dataset(tmp_path / "data", [10], cameras=[("front", (16, 24)), ("side", (16, 24))])
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * 10 * 16 * 24 * 3))
+    load_dataset(root)
+    assert len(list((cache / "frames").iterdir())) == 1
+    assert "side will be decoded on demand" in capsys.readouterr().err

@@ -128,3 +128,10 @@ def test_a_resumed_run_makes_up_for_an_evaluation_that_was_cut_off(aloha_data, t
     (tmp_path / "eval/000001").rename(tmp_path / "eval/.000001.abc.partial")
     assert run_here("train", *flags, "--resume=auto") == 0
     assert [path.name for path in (tmp_path / "eval").iterdir()] == ["000001"]
+
+
+def test_a_policy_trained_with_no_environment_remembers_its_datasets(aloha_data, tmp_path):
+    assert run_here("train", *TINY, f"--dataset.root={aloha_data}", "--steps=1", f"--output_dir={tmp_path}/run") == 0
+    assert run_here("eval", f"--policy.path={tmp_path}/run", *SHORT_EVAL, f"--output_dir={tmp_path}/score") == 0
+    env = read_json(tmp_path / "score/eval_info.json")["env"]
+    assert (env["task"], env["render_quality"]) == ("AlohaTransferCube-v0", "fast")

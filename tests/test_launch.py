@@ -1,6 +1,5 @@
 """Starting and stopping real processes."""
 
-import os
 import signal
 import subprocess
 import time
@@ -11,19 +10,19 @@ import pytest
 from lerobot_like import InputError
 from lerobot_like.backends.device_env import cuda_index
 from lerobot_like.backends.launch import World
-from tests.helpers import assert_same_bits, command, logged, read_json, run_apart, toy_flags, train_toy
+from tests.helpers import assert_same_bits, command, logged, read_json, run_apart, run_here, toy_flags, train_toy
 
 STEADY = ["--num_processes=2", "--log_freq=7", "--save_freq=20"]
 
 
 @pytest.fixture
 def start():
-    """Starts `train` in a process group of its own, as a shell would, and waits for its first checkpoint."""
+    """Starts `train`, and waits for its first checkpoint."""
     jobs = []
 
     def start(flags, run):
-        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        jobs.append(job := subprocess.Popen(command("train", *flags, "--steps=1000000"), process_group=0, **pipes))
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        jobs.append(job := subprocess.Popen(command("train", *flags, "--steps=1000000"), **pipes))
         deadline = time.monotonic() + 120
         while not (run / "checkpoints/last").exists():
             assert job.poll() is None and time.monotonic() < deadline
@@ -61,14 +60,24 @@ def test_an_interrupted_run_resumes_bit_for_bit(start, toy_data, tmp_path, numbe
     assert_same_bits(run, tmp_path / "whole")
 
 
-def test_ctrl_c_saves_the_step_that_was_reached(start, toy_data, tmp_path):
-    job, others = start(
-        toy_flags(toy_data, tmp_path, *STEADY, "--log_freq=1", "--save_freq=23", "--num_workers=1"), tmp_path
-    )
-    os.killpg(job.pid, signal.SIGINT)
-    assert "Traceback" not in job.communicate(timeout=60)[1] and job.returncode == 130
-    assert int(str((tmp_path / "checkpoints/last").readlink())) == logged(tmp_path)[-1][0] > 23
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_saves_the_step_that_was_reached(start, toy_data, tmp_path, number):
+    """As Ctrl-C and job schedulers send it. It also ends whatever reads the output."""
+    flags = toy_flags(toy_data, tmp_path, *STEADY, "--log_freq=1", "--save_freq=23", "--num_workers=1")
+    job, others = start(flags, tmp_path)
+    for process in job, *others:
+        process.send_signal(number)
+    job.stdout.close()
+    assert "Traceback" not in job.stderr.read() and job.wait() == 128 + number
+    assert int((tmp_path / "checkpoints/last").readlink().name) == logged(tmp_path)[-1][0] > 23
     assert_all_end(others)
+
+
+def test_two_runs_cannot_share_a_folder(start, toy_data, tmp_path, capsys):
+    flags = toy_flags(toy_data, tmp_path, "--resume=auto", "--save_freq=100")
+    job, _ = start(flags, tmp_path)
+    assert run_here("train", *flags, "--steps=1000000") == 2
+    assert "another run is writing" in capsys.readouterr().err and job.poll() is None
 
 
 def test_a_killed_rank_ends_the_job_and_is_named(start, toy_data, tmp_path):

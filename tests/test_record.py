@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,7 +45,9 @@ def test_failed_episodes_are_left_out_and_counted(tmp_path, monkeypatch, capsys)
 
     monkeypatch.setattr(AlohaConfig, "make", make_clumsy)
     flags = "--env.type=aloha", "--env.obs_type=environment_state_agent_pos", "--n_episodes=2", "--seed=0"
-    assert run_here("record", *flags, f"--output_dir={tmp_path}") == 0
+    monkeypatch.chdir(tmp_path)
+    assert run_here("record", *flags, "--output_dir=.") == 0
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "meta"]
     assert "2 failed" in capsys.readouterr().out
     note = read_json(tmp_path / "meta/recording.json")
     assert (note["seeds"], note["failed_seeds"]) == ([1, 3], [0, 2])
@@ -56,6 +59,9 @@ def test_train_records_once_and_then_reuses(tmp_path, cache, capsys):
     assert run_here("train", *flags, f"--output_dir={tmp_path}/first") == 0
     assert "recorded 1 episodes" in capsys.readouterr().out
     assert run_here("train", *flags, "--seed=5", f"--output_dir={tmp_path}/second") == 0
+    assert "reusing" in capsys.readouterr().out
+    changed = "--env.render_quality=stock", "--env.episode_length=20"
+    assert run_here("train", "--resume=true", "--steps=2", *changed, f"--output_dir={tmp_path}/first") == 0
     assert "reusing" in capsys.readouterr().out
     assert run_here("train", *flags, "--env.observation_width=40", f"--output_dir={tmp_path}/wider") == 0
     assert len(list((cache / "recordings").iterdir())) == 2

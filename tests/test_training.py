@@ -1,7 +1,6 @@
 """Training in one process."""
 
 import math
-import os
 import shutil
 import sys
 
@@ -171,3 +170,12 @@ sys.exit(main(sys.argv[1:]))
 """
     done = run_apart([sys.executable, "-c", script, "train", *toy_flags(toy_data, tmp_path, "--steps=2")])
     assert done.stderr == "" and (tmp_path / "checkpoints/000002").is_dir()
+
+
+def test_a_fine_tuning_command_with_a_preset_can_be_repeated(whole, toy_data, tmp_path):
+    flags = ["--preset=quickstart", "--env=null", "--num_processes=1", f"--policy.path={whole}", "--resume=auto"]
+    for steps in 1, 2:
+        assert (
+            run_here("train", *flags, f"--dataset.root={toy_data}", f"--output_dir={tmp_path}", f"--steps={steps}") == 0
+        )
+    assert read_json(tmp_path / "run.json")["started_after_step"] == 1

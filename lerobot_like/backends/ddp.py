@@ -27,6 +27,8 @@ class DdpEnv(DeviceEnv):
         super().__init__(device, world)
         if device.type == "mps":
             raise InputError("ddp cannot run on an Apple GPU. Use --backend.type=single or --policy.device=cpu.")
+        if device.type == "cuda" and device.index != world.local_rank:
+            raise InputError(f"ddp cannot be moved to {device}. Choose GPUs with CUDA_VISIBLE_DEVICES instead.")
         if launch.launched_world() is None:  # A world of one still forms a real process group.
             os.environ.update(launch.rank_variables(1)[0])
         os.environ.setdefault("LOCAL_RANK", str(world.local_rank))
@@ -34,8 +36,12 @@ class DdpEnv(DeviceEnv):
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
         os.environ["USE_TORCH_XLA"] = "0"  # An installed torch_xla would take accelerate over.
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+        from accelerate.utils import check_cuda_p2p_ib_support
 
         on_cpu = device.type == "cpu"
+        if not on_cpu and not check_cuda_p2p_ib_support():  # As `accelerate launch` does, for RTX 40 cards.
+            os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
         if on_cpu and os.environ["OMP_NUM_THREADS"].isdecimal():
             torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
         if on_cpu and world.size > 1:

@@ -54,7 +54,8 @@ class Updater:
         the device, so nothing waits for it.
         """
         self._steps_taken += 1
-        batch = {key: values.to(self._devices.device, non_blocking=True) for key, values in batch.items()}
+        overlap = self._devices.device.type == "cuda"  # MPS could read the source after it has been freed.
+        batch = {key: values.to(self._devices.device, non_blocking=overlap) for key, values in batch.items()}
         metrics = self._backward(batch)
         self._scaler.unscale_(self._optimizer)
         gradients = [p.grad for p in self._parameters.values() if p.grad is not None]

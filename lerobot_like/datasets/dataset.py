@@ -11,7 +11,7 @@ import torch
 
 from lerobot_like.datasets import statistics
 from lerobot_like.datasets.config import find_dataset
-from lerobot_like.datasets.frames import CachedFrames, open_frames
+from lerobot_like.datasets.frames import CachedFrames, open_cameras
 from lerobot_like.datasets.lerobot_v3 import LeRobotV3Reader
 from lerobot_like.datasets.reader import Reader
 from lerobot_like.datasets.windows import window_rows
@@ -29,7 +29,7 @@ class Dataset(torch.utils.data.Dataset):
         self.episodes = _choose_episodes(reader, episodes)
         self._starts = np.cumsum([0] + [reader.lengths[episode] for episode in self.episodes])
         self._columns = reader.read_columns(self.episodes)
-        self._cameras = {key: open_frames(reader, key, self.episodes, cache) for key in reader.camera_keys}
+        self._cameras = open_cameras(reader, self.episodes, cache)
         self.features = {key: Feature("VISUAL", (3, *frames.shape[:2])) for key, frames in self._cameras.items()}
         for key, column in self._columns.items():
             if key == ACTION or key.startswith("observation."):
@@ -78,7 +78,7 @@ class Dataset(torch.utils.data.Dataset):
         return {key: self._stats_of(key, use_imagenet_stats) for key in keys}
 
     def fingerprint(self) -> str:
-        """Tells whether two copies hold the same episodes, wherever they lie."""
+        """Tells whether two copies hold the same episodes. Pictures are left out, as decoders differ slightly."""
         digest = hashlib.sha256(self._starts.astype("<i8").tobytes())
         for key in sorted(self.features.keys() & self._columns.keys()):
             digest.update(self._columns[key].tobytes())

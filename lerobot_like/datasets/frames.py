@@ -71,16 +71,23 @@ class CachedFrames(Frames):
         # A worker maps the file again; pickling the map would copy every picture.
         return {**self.__dict__, "_file": None, "_pictures": None, "_whole": None}
 
-    def open(self) -> None:
-        """Create and map the file. Raises OSError if it cannot be written or would not fit."""
+    def reserve(self, promised: int) -> int:
+        """Open the file, and return the bytes that it has yet to take. Raises OSError if it cannot be kept.
+
+        The files are sparse, so the free space does not show what was `promised` to other cameras.
+        """
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for other in self.path.parent.glob(f"{self._choice}-*"):
             if other != self.path:  # Decoded from files that have changed since.
                 other.unlink(missing_ok=True)
-        written = self.path.stat().st_blocks * 512 if self.path.exists() else 0
+        needed = max(0, self.n_bytes - (self.path.stat().st_blocks * 512 if self.path.exists() else 0))
         free = shutil.disk_usage(self.path.parent).free
-        if self.n_bytes - written > _SHARE_OF_FREE_DISK * free:
-            raise OSError(f"it needs {self.n_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+        if needed and promised + needed > _SHARE_OF_FREE_DISK * free:
+            raise OSError(f"{(promised + needed) / 1e9:.1f} GB are needed, and {free / 1e9:.1f} GB are free")
+        self._open()
+        return needed
+
+    def _open(self) -> None:
         self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
         self._file.truncate(self.n_bytes + len(self._episodes))
         mapped = np.asarray(np.memmap(self._file, np.uint8, mode="r"))
@@ -89,7 +96,7 @@ class CachedFrames(Frames):
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         if self._file is None:
-            self.open()
+            self._open()
         for slot in self._slots(rows).flat:
             self._ensure(slot)
         return self._pictures[rows]
@@ -117,22 +124,30 @@ class CachedFrames(Frames):
     def _write(self, content: bytes, offset: int) -> None:
         # Not through the map: there a full disk would be a crash instead of an error.
         while content:
-            written = os.pwrite(self._file.fileno(), content, offset)
+            try:
+                written = os.pwrite(self._file.fileno(), content, offset)
+            except OSError as error:
+                raise InputError(
+                    f"cannot write {self.path}: {error.strerror}. Make room, move the cache with "
+                    "LEROBOT_LIKE_CACHE, or use --dataset.cache=false."
+                ) from error
             content, offset = content[written:], offset + written
 
 
-def open_frames(reader: Reader, key: str, episodes: list[int], cache: bool) -> Frames:
-    if cache:
+def open_cameras(reader: Reader, episodes: list[int], cache: bool) -> dict[str, Frames]:
+    cameras: dict[str, Frames] = {}
+    promised = 0
+    for key in reader.camera_keys if cache else []:
         cached = CachedFrames(reader, key, episodes)
         try:
-            cached.open()
-            return cached
+            promised += cached.reserve(promised)
+            cameras[key] = cached
         except OSError as error:
             console.warn(
                 f"{key} will be decoded on demand, which is slower, as its cache cannot be kept in "
                 f"{cached.path.parent}: {error.strerror or error}. LEROBOT_LIKE_CACHE chooses another folder."
             )
-    return Frames(reader, key, episodes)
+    return {key: cameras.get(key) or Frames(reader, key, episodes) for key in reader.camera_keys}
 
 
 def _digest(*parts: object) -> str:

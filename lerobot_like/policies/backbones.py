@@ -1,6 +1,5 @@
 """Convolutional networks that turn a picture into a grid of features."""
 
-import re
 from typing import Any
 
 import torch
@@ -8,6 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lerobot_like.errors import InputError, first_line
+
+# The ResNets that timm and torchvision share, name for name, so that LeRobot's weights fit.
+RESNETS = (
+    *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
+    *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2"),
+)
 
 
 class FrozenBatchNorm(nn.Module):
@@ -57,10 +62,10 @@ def make_backbone(name: str, dilate_last_stage: bool = False) -> tuple[nn.Module
     if name == "light":
         backbone = LightBackbone()
     else:
+        if name not in RESNETS:
+            raise InputError(f"--policy.vision_backbone={name} is unknown. Use one of: light, {', '.join(RESNETS)}.")
         import timm
 
-        if not (re.fullmatch(r"(wide_)?res(net|next)\w+", name) and timm.is_model(name)) or "v2" in name:
-            raise InputError(f"--policy.vision_backbone={name} is unknown. Use light, or a ResNet such as resnet18.")
         backbone = timm.create_model(
             name,
             num_classes=0,

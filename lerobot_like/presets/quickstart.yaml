@@ -1,7 +1,7 @@
 # A small ACT that learns the cube transfer from pixels and joints in minutes, on two CPU cores.
 num_processes: 2
 steps: 5000
-batch_size: 32
+batch_size: 24
 log_freq: 250
 save_freq: 2500
 eval_freq: 5000
@@ -13,7 +13,7 @@ env:
   observation_width: 128
   render_quality: fast
 record:
-  n_episodes: 80
+  n_episodes: 100
 eval:
   n_episodes: 100
 
@@ -22,6 +22,7 @@ policy:
   device: cpu  # So that its two processes also run on a machine with one GPU.
   vision_backbone: light
   pretrained_backbone_weights: null
+  n_action_steps: 60
   dim_model: 64
   n_heads: 4
   dim_feedforward: 128
@@ -29,8 +30,11 @@ policy:
   dropout: 0.0
   use_vae: false  # A scripted expert has only one style.
   n_vae_encoder_layers: 1
-  optimizer_lr: 2.0e-3
-  optimizer_lr_backbone: 2.0e-3
+  optimizer_lr: 3.0e-3
+  optimizer_lr_backbone: 3.0e-3
+optimizer:
+  betas: [0.9, 0.98]
+  grad_clip_norm: 1.0
 scheduler:
   type: cosine
   num_warmup_steps: 200

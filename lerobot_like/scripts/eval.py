@@ -14,9 +14,7 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
     config = resolve_score(flags)
     env, path = config.env, config.policy.path
     if env is None or path is None:
-        raise InputError(
-            "the policy was trained with no environment. Name one, as in --env.type=aloha --env.task=TASK."
-        )
+        raise InputError("the policy remembers no environment. Name one, as in --env.type=aloha --env.task=TASK.")
     checks.check_fits_env(config.policy, env)
     config.eval.seeds("--seed")
     config.backend.resolve(world_size(config.num_processes))

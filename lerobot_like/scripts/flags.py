@@ -46,6 +46,8 @@ def help_text(verb: str, kind: type, sources: dict[str, str]) -> str:
 
 def _entries(kind: Any, prefix: str) -> Iterator[str]:
     for field, hint in settings.fields_of(kind):
+        if field.metadata.get("hidden"):
+            continue
         if group := settings.group_of(hint):
             for name, variant in (settings.choices_of(group) or {"": group}).items():
                 yield f"\n--{field.name}.type={name}" if name else f"\n{field.name}"

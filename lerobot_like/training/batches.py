@@ -1,7 +1,8 @@
 """Each step's batch: a function of the seed and the step, of which a rank takes its slice."""
 
-import os
-from collections.abc import Iterator
+import signal
+from collections.abc import Generator
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -36,8 +37,8 @@ class Batches:
         noise = self._policy.draw_noise(seeding.generator(self._seed, seeding.Stream.NOISE, step), len(rows))
         return batch | {key: torch.from_numpy(values[self._mine]) for key, values in noise.items()}
 
-    def stream(self, steps: range, devices: DeviceEnv, num_workers: int | None) -> Iterator[Batch]:
-        """The batches of `steps` in order, made ahead by workers if there are any."""
+    def stream(self, steps: range, devices: DeviceEnv, num_workers: int | None) -> Generator[Batch, None, None]:
+        """The batches of `steps` in order, made ahead by workers if there are any. Close it after use."""
         if num_workers is None:
             spare_cores = launch.usable_cores() // devices.local_world_size - 1
             num_workers = 0 if devices.device.type == "cpu" else max(0, min(_MOST_DEFAULT_WORKERS, spare_cores))
@@ -47,12 +48,17 @@ class Batches:
             sampler=steps,
             num_workers=num_workers,
             pin_memory=devices.device.type == "cuda",
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_ignore_stop_signals,
         )
-        for batch in loader:
-            if isinstance(batch, InputError):
-                raise batch
-            yield batch
+        batches: Any = iter(loader)
+        try:
+            for batch in batches:
+                if isinstance(batch, InputError):
+                    raise batch
+                yield batch
+        finally:
+            if num_workers:
+                batches._shutdown_workers()  # They would ignore the SIGTERM that Python sends them at exit.
 
 
 class _ByStep(torch.utils.data.Dataset):
@@ -66,6 +72,7 @@ class _ByStep(torch.utils.data.Dataset):
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
 
-def _leave_process_group(worker: int) -> None:
-    # Ctrl-C goes to the whole group, and the trainer needs a few more batches before it can save.
-    os.setpgid(0, 0)
+def _ignore_stop_signals(worker: int) -> None:
+    # Ctrl-C and job schedulers signal every process, and the trainer needs a few more batches before it can save.
+    for number in launch.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -16,7 +16,7 @@ _WORTHWHILE_BATCH = {"cpu": 4, "accelerator": 8}
 
 
 def check_train(config: TrainConfig, n_processes: int) -> None:
-    if not config.dataset.is_given and config.env is None:
+    if not (config.dataset.is_given or config.env or config.recorded_env):
         raise InputError("there is nothing to train on. Set --dataset.root, or --env.type=aloha to record a dataset.")
     if config.batch_size % n_processes:
         below = config.batch_size // n_processes * n_processes
@@ -27,6 +27,8 @@ def check_train(config: TrainConfig, n_processes: int) -> None:
         require_extra("wandb", "wandb", "--wandb.enable")
     if config.dataset.is_given:
         config.dataset.folder()
+    if config.evaluates:
+        config.eval.seeds()
 
 
 def check_fits_dataset(policy: PolicyConfig, offered: Mapping[str, Feature], source: str) -> None:
@@ -45,11 +47,14 @@ def check_fits_env(policy: PolicyConfig, env: EnvConfig) -> None:
         raise InputError(f"{complaint}. Check {flag}; with --env=null, training needs no environment.")
 
 
-def count_videos(config: EvalConfig, env: EnvConfig) -> int:
-    problem = env.video_problem()
-    if problem and config.n_videos:
+def check_videos(config: EvalConfig, env: EnvConfig) -> None:
+    if config.n_videos and (problem := env.video_problem()):
         raise InputError(f"videos cannot be made, since {problem} (--eval.n_videos=0 needs no OpenGL.)")
-    if problem and config.n_videos is None:
+
+
+def count_videos(config: EvalConfig, env: EnvConfig) -> int:
+    check_videos(config, env)
+    if config.n_videos is None and (problem := env.video_problem()):
         console.warn(f"there will be no videos, since {problem}")
         return 0
     return min(config.n_episodes, _DEFAULT_VIDEOS if config.n_videos is None else config.n_videos)

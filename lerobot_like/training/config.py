@@ -111,6 +111,8 @@ class TrainConfig:
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     backend: BackendConfig = field(default_factory=BackendConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    # Where the dataset was recorded, if `record` made it. A checkpoint remembers it; it is not a flag.
+    recorded_env: EnvConfig | None = field(default=None, metadata={"hidden": True})
 
     @property
     def evaluates(self) -> bool:

@@ -85,6 +85,7 @@ class Evaluator:
         self._env, self._devices = env, devices
         self._seeds = config.seeds()
         self._filmed = self._seeds[: count_videos(config, env)]
+        console.say(f"evaluation: {env.task}, seeds {self._seeds[0]} to {self._seeds[-1]}")
         size = config.batch_size
         batches = [self._seeds[start : start + size] for start in range(0, len(self._seeds), size)]
         self._my_batches = batches[devices.rank :: devices.world_size]
@@ -96,7 +97,7 @@ class Evaluator:
 
         started, mine = time.perf_counter(), []
         policy.to(self._devices.device).eval()
-        with _one_thread(), console.Progress("evaluating", len(self._my_batches), "batches") as progress:
+        with _repeatable_kernels(), console.Progress("evaluating", len(self._my_batches), "batches") as progress:
             for seeds in self._my_batches:
                 mine += roll_out(policy, self._simulators, seeds, self._filmed)
                 progress.advance()
@@ -114,11 +115,14 @@ def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
-    """CPU kernels round differently with each thread count, and contacts magnify that into other scores."""
-    before = torch.get_num_threads()
+def _repeatable_kernels() -> Iterator[None]:
+    """Rounding depends on the thread count and on cuDNN's timed choices, and contacts magnify it into other scores."""
+    cudnn = torch.backends.cudnn
+    threads, benchmark, deterministic = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
     torch.set_num_threads(1)
+    cudnn.benchmark, cudnn.deterministic = False, True
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads)
+        cudnn.benchmark, cudnn.deterministic = benchmark, deterministic

@@ -57,7 +57,7 @@ def record(env: EnvConfig, config: DemonstrationsConfig, devices: DeviceEnv, roo
         for _ in episodes:
             pass
         return recording
-    with files.whole_folder(root) as partial:
+    with files.whole_folder(root, seal="meta") as partial:
         writer = DatasetWriter(partial, env.fps, env.get_choice_name(type(env)), simulator.column_names)
         for episode in episodes:
             writer.add(episode)
@@ -77,6 +77,7 @@ def find_or_record(env: EnvConfig, config: DemonstrationsConfig, devices: Device
     if all(devices.gather(is_here)):
         console.say(f"reusing the demonstrations in {root}")
         return root
+    env.check_machine(devices.gpu)
     files.check_can_create(root, "LEROBOT_LIKE_CACHE")
     console.say(f"no dataset was given, so {config.n_episodes} demonstrations of {env.task} are recorded first")
     with contextlib.suppress(FileExistsError):  # Another host or run has just put the same episodes there.

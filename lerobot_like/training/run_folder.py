@@ -1,12 +1,13 @@
 """The layout of a run's folder. Imports no torch."""
 
+import fcntl
 import itertools
 import json
 import re
 import shutil
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from lerobot_like import console, files
 from lerobot_like.errors import InputError
@@ -28,7 +29,7 @@ def choose_output_dir(asked: Path | None, verb: str, name: str, must_lack: tuple
     folder = asked or default_output_dir(verb, name)
     files.check_can_create(folder, "--output_dir")
     for pattern in must_lack:
-        for found in folder.glob(pattern):
+        for found in files.whole_entries(folder, pattern):
             raise InputError(f"{folder} already holds {found.name}. Choose another --output_dir.")
     return folder
 
@@ -54,9 +55,23 @@ class RunFolder:
         files.check_can_create(self.root, "--output_dir")
         if self.holds_run() and not may_hold_run:
             raise InputError(
-                f"{self.root} already holds a run. Choose another --output_dir, or go on with that run by "
-                f"--resume={'true' if checkpoints_of(self.root) else 'auto'} --output_dir={self.root}."
+                f"{self.root} already holds a run. Choose another --output_dir, or add --resume=auto to go on with it."
             )
+
+    def lock(self) -> IO[str]:
+        """Keep other runs out until the returned file is closed, or this process ends."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        file = (self.root / ".lock").open("a")
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, loader workers do not inherit it.
+        except (BlockingIOError, PermissionError):
+            file.close()
+            raise InputError(
+                f"another run is writing to {self.root}. Stop it, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            console.warn(f"{self.root} cannot be locked ({error.strerror}), so take care that no other run uses it.")
+        return file
 
     def read_info(self) -> dict[str, Any]:
         return files.read_versioned(self.info, FORMAT_VERSION) if self.info.exists() else {}
@@ -65,22 +80,23 @@ class RunFolder:
         files.write_json(self.info, {"format_version": FORMAT_VERSION, **info})
 
     def rewind_to(self, step: int) -> None:
-        """Make the folder what it was after `step`. Later checkpoints and evaluations are moved, not lost."""
-        self.root.mkdir(parents=True, exist_ok=True)
+        """Make the folder what it was after `step`. What came later is moved aside, not lost."""
         for folder in self.checkpoints, self.evaluations:
             for unfinished in folder.glob(f".*{files.PARTIAL_SUFFIX}"):
                 shutil.rmtree(unfinished, ignore_errors=True)
         numbered = [*self.checkpoints.glob("*"), *self.evaluations.glob("*")]
-        if later := [path for path in numbered if path.name.isdecimal() and int(path.name) > step]:
-            aside = next(path for n in itertools.count(1) if not (path := self.root / "superseded" / str(n)).exists())
-            for path in later:
-                (aside / path.parent.name).mkdir(parents=True, exist_ok=True)
-                path.rename(aside / path.parent.name / path.name)
-            if self.metrics.exists():
-                shutil.copy(self.metrics, aside)
-            console.say(f"moved what came after step {step} to {aside}")
+        later = [path for path in numbered if path.name.isdecimal() and int(path.name) > step]
         lines = self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else []
-        files.write_text(self.metrics, "".join(f"{line}\n" for line in lines if _is_logged_by(line, step)))
+        kept = [line for line in lines if _is_logged_by(line, step)]
+        if later or kept != lines:
+            aside = next(path for n in itertools.count(1) if not (path := self.root / "superseded" / str(n)).exists())
+            aside.mkdir(parents=True)
+            for path in later:
+                (aside / path.parent.name).mkdir(exist_ok=True)
+                path.rename(aside / path.parent.name / path.name)
+            files.write_text(aside / self.metrics.name, "".join(f"{line}\n" for line in lines[len(kept) :]))
+            console.say(f"moved what came after step {step} to {aside}")
+        files.write_text(self.metrics, "".join(f"{line}\n" for line in kept))
         self.link_last()
 
     def link_last(self) -> None:

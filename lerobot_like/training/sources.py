@@ -26,6 +26,7 @@ _RECIPE = (
     "policy.",
     "optimizer.",
     "scheduler.",
+    "record.",
     "dataset.episodes",
     "dataset.use_imagenet_stats",
 )
@@ -57,6 +58,10 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
         saved = _read_config(start.checkpoint / POLICY_FOLDER / TRAIN_CONFIG_FILE)
         if "type" not in _group(flags, "backend") and _group(merge(saved, asked), "backend").get("type") == "single":
             flags = merge({"backend": {"type": "auto"}}, flags)  # The same on one process, and allows more.
+        if _group(saved, "policy").get("path"):  # That policy's settings overrode the preset's.
+            preset.pop("policy", None)
+        if "repo_id" in _group(flags, "dataset"):
+            flags = merge({"dataset": {"root": _group(asked, "dataset").get("root")}}, flags)
         config = build(TrainConfig, merge(saved, preset, file, flags))
         _refuse_another_recipe(build(TrainConfig, saved), config)
     elif parent := _policy_folder(asked):
@@ -66,6 +71,8 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
         config = build(TrainConfig, asked)
 
     config.output_dir = output_dir
+    if not start.checkpoint:  # A train_config.json that only serves as a recipe may speak of other data.
+        config.recorded_env = None
     _follow_launcher(config, was_asked="precision" in flags or (not start.checkpoint and "precision" in asked))
     return config, start
 
@@ -153,7 +160,7 @@ def _from_policy(folder: Path, with_env: bool) -> Values:
         trained = _read_config(folder / TRAIN_CONFIG_FILE)
         values["eval"] = {"seen_seeds": _group(trained, "eval").get("seen_seeds", [])}
         if with_env:
-            values["env"] = trained.get("env")
+            values["env"] = trained.get("env") or trained.get("recorded_env")
     return values
 
 

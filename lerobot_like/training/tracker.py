@@ -5,7 +5,7 @@ import json
 import platform
 import shlex
 import sys
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import torch
 
@@ -30,6 +30,7 @@ class Tracker:
     ) -> None:
         self._config, self._run, self._devices, self._updater, self._start = (config, run, devices, updater, start)
         self._wandb: WandbLog | None = None
+        self._lock: IO[str] | None = None
         self._wandb_run_id = start.wandb_run_id
         self._device_names = devices.gather(_describe(devices.device))
         devices.on_main(self._open)
@@ -40,6 +41,8 @@ class Tracker:
         with self._run.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         shown = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
+        if self._lock:
+            self._lock.close()
         console.say(f"step {step}  {shown}")
         if self._wandb:
             self._wandb.log(step, "train", metrics, [])
@@ -78,8 +81,11 @@ class Tracker:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if self._wandb:
             self._wandb.finish(failed=kind is not None)
+        if self._lock:
+            self._lock.close()
 
     def _open(self) -> None:
+        self._lock = self._run.lock()
         # run.json knows the id even if the run was killed before its first checkpoint.
         self._wandb_run_id = self._run.read_info().get("wandb_run_id") or self._wandb_run_id
         if self._config.wandb.enable:

@@ -1,5 +1,6 @@
 """Setting a run up. All that can be refused is refused before the run's folder is touched."""
 
+import contextlib
 import copy
 import dataclasses
 
@@ -42,8 +43,9 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
     )
     run = RunFolder(config.output_dir)
     devices.on_main(lambda: run.check_usable(may_hold_run=start.in_place))
-    if config.env and (config.evaluates or not config.dataset.is_given):
+    if config.env and config.evaluates:
         config.env.check_machine(devices.gpu)
+        checks.check_videos(config.eval, config.env)
     _announce(config, devices)
 
     policy, dataset = _policy_and_dataset(config, start, devices)
@@ -63,6 +65,8 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
 
     steps = range(progress.step + 1, config.steps + 1)
     batches = Batches(dataset, config.policy, config.batch_size, config.seed, devices.rank, devices.world_size)
+    # Once more: another run may have taken the folder during a long recording.
+    devices.on_main(lambda: run.check_usable(may_hold_run=start.in_place))
     watch = Watch(devices, gradients_may_overflow=config.precision == "fp16")
     with watch, Tracker(config, run, devices, updater, progress) as tracker:
         # A run that was stopped between a save and its evaluation still owes the evaluation.
@@ -70,8 +74,8 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         if is_owed and not devices.on_main(run.evaluation(progress.step).exists):
             tracker.log_score(progress.step, evaluate())
         meter = Meter(devices, config.batch_size, progress.unlogged_totals, enabled=config.log_freq > 0)
-        stream = batches.stream(steps, devices, config.num_workers)
-        run_steps(config, steps, stream, updater, evaluate, meter, tracker, watch)
+        with contextlib.closing(batches.stream(steps, devices, config.num_workers)) as stream:
+            run_steps(config, steps, stream, updater, evaluate, meter, tracker, watch)
     console.say(f"done: {config.steps} steps, in {run.root}")
 
 
@@ -101,11 +105,9 @@ def _policy_and_dataset(config: TrainConfig, start: Start, devices: DeviceEnv) -
 
     policy = _initial_policy(config, start)  # Before a recording, which takes minutes, since it can fail.
     if dataset is None:
-        assert config.env is not None
-        if config.evaluates:
-            config.eval.seeds()
-            checks.count_videos(dataclasses.replace(config.eval, n_videos=config.eval.n_videos or 0), config.env)
-        root = find_or_record(config.env, config.record, devices)
+        env = config.recorded_env or config.env  # A resumed run keeps its data, whatever it evaluates in.
+        assert env is not None
+        root = find_or_record(env, config.record, devices)
         dataset = Dataset(open_reader(root), config.dataset.episodes, config.dataset.cache)
     if recording := read_recording(dataset.root):
         _follow_recording(config, recording)
@@ -132,6 +134,12 @@ def _initial_policy(config: TrainConfig, start: Start) -> Policy:
 
 def _follow_recording(config: TrainConfig, recording: Recording) -> None:
     """Evaluate on other seeds than the recording's, but with its look."""
+    if config.recorded_env not in (None, recording.env):
+        raise InputError(
+            "the dataset was recorded with other --env.* settings than the one that this run was trained on. Give "
+            "that one with --dataset.root, or start a new run from these weights with --policy.path."
+        )
+    config.recorded_env = recording.env
     config.eval.seen_seeds = sorted({*config.eval.seen_seeds, recording.seed_span})
     if config.env is None:
         return
@@ -150,8 +158,10 @@ def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset, device
     if not start.checkpoint:
         return Progress(0, config.steps, devices.world_size, dataset.fingerprint(), None, {})
     progress = read_progress(start.checkpoint)
-    if progress.step > config.steps:
-        raise InputError(f"the checkpoint is at step {progress.step}, past --steps={config.steps}. Raise --steps.")
+    if progress.step > config.steps or (progress.step == config.steps and not start.in_place):
+        raise InputError(
+            f"the checkpoint is at step {progress.step}, so --steps={config.steps} leaves nothing to do. Raise it."
+        )
     if progress.dataset_fingerprint != dataset.fingerprint():
         raise InputError(
             f"the dataset in {dataset.root} is not the one that this run was trained on: its episodes differ. Give "

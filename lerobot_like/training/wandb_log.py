@@ -16,7 +16,6 @@ class WandbLog:
         import wandb
 
         self.run_id = run_id or secrets.token_hex(6)
-        folder.mkdir(parents=True, exist_ok=True)
         try:
             self._run = wandb.init(
                 id=self.run_id,

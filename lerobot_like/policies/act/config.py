@@ -31,7 +31,7 @@ class ACTConfig(PolicyConfig):
         None, "Average overlapping chunks, favouring older ones if positive. The paper uses 0.01."
     )
 
-    vision_backbone: str = setting("resnet18", "One of timm's ResNets, or light for CPUs.")
+    vision_backbone: str = setting("resnet18", "A ResNet such as resnet50, or light for CPUs.")
     pretrained_backbone_weights: str | None = setting(
         "ResNet18_Weights.IMAGENET1K_V1", "torchvision's name or timm's tag. null is random weights."
     )
@@ -73,10 +73,12 @@ class ACTConfig(PolicyConfig):
         for key, feature in self.input_features.items():
             if not self.can_read(key, feature):
                 raise InputError(
-                    f"ACT reads RGB cameras and the vectors {STATE} and {ENV_STATE}, but not {key} of shape "
-                    f"{feature.shape}. Take it out of --policy.input_features."
+                    f"ACT reads RGB cameras and the vectors {STATE} and {ENV_STATE}, but not {key} as "
+                    f"{feature.type} of shape {feature.shape}. Check --policy.input_features."
                 )
-        if any(key != ACTION or len(feature.shape) != 1 for key, feature in self.output_features.items()):
+        if any(
+            (key, each.type, len(each.shape)) != (ACTION, "ACTION", 1) for key, each in self.output_features.items()
+        ):
             raise InputError(
                 f"ACT predicts one vector, named {ACTION}. Check --policy.output_features and the dataset."
             )
@@ -84,7 +86,7 @@ class ACTConfig(PolicyConfig):
     def can_read(self, key: str, feature: Feature) -> bool:
         if feature.type == "VISUAL":
             return len(feature.shape) == 3 and feature.shape[0] == 3
-        return key in (STATE, ENV_STATE) and len(feature.shape) == 1
+        return (key, feature.type) in ((STATE, "STATE"), (ENV_STATE, "ENV")) and len(feature.shape) == 1
 
     def windows(self) -> Windows:
         return {**dict.fromkeys(self.input_features), ACTION: range(self.chunk_size)}
