@@ -13,7 +13,7 @@ env:
   observation_width: 128
   render_quality: fast
 record:
-  n_episodes: 100
+  n_episodes: 150
 eval:
   n_episodes: 100
 
@@ -22,7 +22,7 @@ policy:
   device: cpu  # So that its two processes also run on a machine with one GPU.
   vision_backbone: light
   pretrained_backbone_weights: null
-  n_action_steps: 60
+  n_action_steps: 50
   dim_model: 64
   n_heads: 4
   dim_feedforward: 128
