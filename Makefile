@@ -37,5 +37,5 @@ $(INSTALLED): pyproject.toml
 		|| sh tools/apt-install $$($(PYTHON) -c "import sys; print('python%d.%d-venv' % sys.version_info[:2])")
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --editable ".[accelerate,aloha,wandb,dev]"
+	$(BIN)/pip install --editable ".[accelerate,aloha,formats,pusht,wandb,dev]"
 	touch $@

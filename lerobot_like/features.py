@@ -1,12 +1,14 @@
 """The shared vocabulary: keys, shapes and statistics, under LeRobot's names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
+
+T = TypeVar("T")
 
 ACTION = "action"
 STATE = "observation.state"
@@ -14,12 +16,15 @@ ENV_STATE = "observation.environment_state"
 REWARD = "next.reward"
 DONE = "next.done"
 SUCCESS = "next.success"
+TERMINAL = "next.terminal"  # No reward can follow. Unlike DONE, it is false at a time limit.
+IMAGE = "observation.image"  # The camera, where there is only one.
 
 FeatureType = Literal["VISUAL", "STATE", "ENV", "ACTION"]
 
 Arrays: TypeAlias = "dict[str, np.ndarray]"
 Batch: TypeAlias = "dict[str, torch.Tensor]"
-# Key -> "mean", "std", "min" or "max" -> one value per column; for images (3, 1, 1), on a 0..1 scale.
+# Key -> "mean", "std", "min", "max" or a quantile such as "q01" -> one value per column.
+# For images that is (3, 1, 1), on a 0..1 scale.
 Stats: TypeAlias = "dict[str, dict[str, np.ndarray]]"
 # Key -> the rows that a sample holds, counted from its own. None is its own row alone, with no time axis.
 Windows: TypeAlias = Mapping[str, range | None]
@@ -32,6 +37,9 @@ class Feature:
     type: FeatureType
     shape: tuple[int, ...]
 
+    def resized(self, size: Sequence[int]) -> "Feature":
+        return Feature(self.type, (self.shape[0], *size))
+
     @property
     def size_text(self) -> str:
         if self.type == "VISUAL":
@@ -41,6 +49,12 @@ class Feature:
 
 def camera_keys(features: Mapping[str, Feature]) -> list[str]:
     return [key for key, feature in features.items() if feature.type == "VISUAL"]
+
+
+def renamed(values: Mapping[str, T], rename_map: Mapping[str, str]) -> dict[str, T]:
+    """In the same order. An entry that is renamed to a key displaces the one that had it."""
+    taken = {rename_map[key] for key in values if key in rename_map}
+    return {rename_map.get(key, key): value for key, value in values.items() if key in rename_map or key not in taken}
 
 
 def pad_key(key: str) -> str:

@@ -12,6 +12,9 @@ class Stream(IntEnum):
     ORDER = 2
     NOISE = 3
     DROPOUT = 4
+    ACTING = 5  # A policy's sampling in one episode, from that episode's seed.
+    REPLAY = 6
+    EXPLORATION = 7
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -43,6 +43,13 @@ def setting(default: Any, help: str, **limits: float) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def remembered(default: Any) -> Any:
+    """A config field that is filled in for the user and saved, and that `--help` leaves out."""
+    field = setting(default, "")
+    field.metadata = types.MappingProxyType({"hidden": True})
+    return field
+
+
 def build(kind: type[T], values: Any, prefix: str = "") -> T:
     """An instance of the config class `kind` from nested dicts, or an InputError that names the flag."""
     values = _parsed(values, prefix[:-1])
@@ -138,6 +145,8 @@ def _field_value(field: dataclasses.Field, hint: Any, raw: Any, flag: str) -> An
 
 
 def _convert(hint: Any, raw: Any, flag: str) -> Any:
+    if hint is Any:
+        return _parsed(raw, flag)
     options = _options(hint)
     if type(None) in options and (raw is None or raw in ("null", "None")):
         return None

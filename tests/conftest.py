@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import ALOHA, REPOSITORY, run_here, write_dataset
+from tests.hub_server import serve
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -50,6 +51,28 @@ def shared_data():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(f"the test data is not at {folder}; set LEROBOT_LIKE_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def pusht_zarr(shared_data):
+    return shared_data / "recorded" / "pusht_cchi_v7_replay.zarr"
+
+
+@pytest.fixture(scope="session")
+def lerobot_python():
+    return os.environ.get("LEROBOT_PYTHON") or pytest.skip("set LEROBOT_PYTHON to a Python that has LeRobot 0.7.1")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on loopback, for child processes. Its repositories are folders under `hub.root`."""
+    with serve(tmp_path / "hub") as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        for variable in "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN":
+            monkeypatch.delenv(variable, raising=False)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from lerobot_like.datasets.writer import DatasetWriter, EpisodeBuilder
+from lerobot_like.policies import PolicyConfig
 from lerobot_like.scripts import cli
+from lerobot_like.settings import build
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -27,6 +29,39 @@ TINY_ACT = {
     "device": "cpu",
 }
 TINY = [f"--policy.{name}={value}" for name, value in TINY_ACT.items()]
+TINY_DIFFUSION = {
+    "type": "diffusion",
+    "vision_backbone": "light",
+    "crop_shape": [14, 20],
+    "spatial_softmax_num_keypoints": 4,
+    "down_dims": [8, 16],
+    "n_groups": 2,
+    "diffusion_step_embed_dim": 8,
+    "horizon": 8,
+    "n_action_steps": 4,
+    "drop_n_last_frames": 3,
+    "num_inference_steps": 3,
+    "scheduler_warmup_steps": 2,
+    "device": "cpu",
+}
+TINY_TDMPC = {
+    "type": "tdmpc",
+    "image_encoder_hidden_dim": 4,
+    "state_encoder_hidden_dim": 8,
+    "latent_dim": 6,
+    "mlp_dim": 16,
+    "q_ensemble_size": 3,
+    "horizon": 3,
+    "cem_iterations": 2,
+    "n_gaussian_samples": 12,
+    "n_pi_samples": 3,
+    "n_elites": 4,
+    "target_model_momentum": 0.9,
+    "device": "cpu",
+}
+TINY_POLICIES = {"act": TINY_ACT | {"type": "act", "dropout": 0}, "diffusion": TINY_DIFFUSION, "tdmpc": TINY_TDMPC}
+PENDULUM = ["--env.type=gym", "--env.task=Pendulum-v1", "--env.episode_length=12", "--eval.n_episodes=2"]
+PENDULUM += ["--eval.n_videos=0", "--online.n_random_episodes=3", "--online.steps_between_rollouts=3"]
 ALOHA = [
     "--env.type=aloha",
     "--env.task=AlohaTransferCube-v0",
@@ -52,13 +87,59 @@ def run_apart(arguments, expect=0, cwd=REPOSITORY, **variables):
     return done
 
 
-def toy_flags(data, run, *flags):
-    return [*TINY, f"--dataset.root={data}", f"--output_dir={run}", "--optimizer.lr=1e-2", "--batch_size=12", *flags]
+def toy_flags(data, run, *flags, policy=None):
+    sizes = [f"--policy.{name}={value}" for name, value in TINY_POLICIES[policy].items()] if policy else TINY
+    source = [f"--dataset.root={data}"] if data else []
+    return [*sizes, *source, f"--output_dir={run}", "--optimizer.lr=1e-2", "--batch_size=12", *flags]
 
 
-def train_toy(data, run, *flags):
-    assert run_here("train", *toy_flags(data, run, *flags)) == 0
+def train_toy(data, run, *flags, policy=None):
+    assert run_here("train", *toy_flags(data, run, *flags, policy=policy)) == 0
     return run
+
+
+def tiny_policy(kind, inputs, **settings):
+    """With random weights, none of them zero. `inputs` gives each key's shape."""
+    types = {"observation.state": "STATE", "observation.environment_state": "ENV"}
+    features = {
+        "input_features": {key: {"type": types.get(key, "VISUAL"), "shape": shape} for key, shape in inputs.items()},
+        "output_features": {"action": {"type": "ACTION", "shape": [2]}},
+    }
+    policy = build(PolicyConfig, TINY_POLICIES[kind] | features | settings).make()
+    for parameter in policy.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return policy
+
+
+def random_values(feature, *leading):
+    shape = *leading, *feature.shape
+    return torch.randint(256, shape, dtype=torch.uint8) if feature.type == "VISUAL" else torch.randn(shape)
+
+
+def random_observation(policy, size=3):
+    return {key: random_values(feature, size) for key, feature in policy.config.input_features.items()}
+
+
+def random_batch(policy, steps_left=(99, 1, 3, 99)):
+    """As training makes it, for samples that lie so many rows before their episode's end."""
+    config, size, batch = policy.config, len(steps_left), {}
+    for key, offsets in config.windows().items():
+        leading = (size,) if offsets is None else (size, len(offsets))
+        batch[key] = random_values(config.features[key], *leading) if key in config.features else torch.randn(leading)
+        if offsets is not None:
+            is_pad = torch.tensor(list(offsets)) >= torch.tensor(steps_left)[:, None]
+            batch |= {f"{key}_is_pad": is_pad, f"{key}_valid_steps": torch.full((size,), (~is_pad).sum() / size)}
+    if "next.terminal" in batch:
+        batch["next.terminal"] = torch.zeros_like(batch["next.terminal"], dtype=torch.bool)
+    return batch | {key: torch.from_numpy(v) for key, v in config.draw_noise(np.random.default_rng(0), size).items()}
+
+
+def refusal(capsys, *arguments):
+    """The one line that a command answers bad input with."""
+    capsys.readouterr()
+    assert run_here(*arguments) == 2
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning:")]
+    return line
 
 
 def write_dataset(root, lengths, cameras=(("front", (16, 24)),), edit=lambda row: row):
@@ -73,6 +154,7 @@ def write_dataset(root, lengths, cameras=(("front", (16, 24)),), edit=lambda row
             }
             row["observation.state"] = generator.normal(size=3).astype(np.float32)
             row["action"] = generator.normal(size=2).astype(np.float32)
+            row["next.reward"] = np.float32(row["action"].sum())
             builder.add(edit(row))
         writer.add(builder.finish())
     writer.finish()
@@ -100,7 +182,8 @@ def largest_gap(first, second):
 
 def assert_same_bits(first, second):
     """The weights, the optimizer's state and the logged numbers of two runs."""
-    for file in "pretrained_model/model.safetensors", "training_state/updater.safetensors":
+    saved = first / "checkpoints" / "last"
+    for file in [path.relative_to(saved) for path in saved.glob("*/*.safetensors")] or ["missing"]:
         tensors = [load_file(run / "checkpoints" / "last" / file) for run in (first, second)]
         torch.testing.assert_close(*tensors, rtol=0, atol=0)
     assert logged(first, "loss", "grad_norm", "lr") == logged(second, "loss", "grad_norm", "lr") != []

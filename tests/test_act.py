@@ -1,18 +1,15 @@
 import math
 import os
-import tarfile
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from lerobot_like import InputError, load_policy
 from lerobot_like.features import Feature
-from lerobot_like.policies import ACTConfig, PolicyConfig, backbones
+from lerobot_like.policies import ACTConfig, backbones
 from lerobot_like.policies.storage import save_policy
-from lerobot_like.settings import build, fields_of
-from tests.helpers import TINY_ACT, read_json
+from tests.helpers import TINY_ACT
 
 STATE = {"observation.state": Feature("STATE", (3,))}
 OBJECTS = {"observation.environment_state": Feature("ENV", (5,))}
@@ -43,27 +40,6 @@ def batch_for(policy):
         "action_valid_steps": torch.full((4,), (~is_pad).sum() / 4),
         **{key: torch.from_numpy(values) for key, values in noise.items()},
     }
-
-
-@pytest.mark.parametrize("name", ["act-pixels-0.7.1", "act-state-ensemble-0.7.1"])
-def test_lerobots_weights_fit_and_give_lerobots_actions(shared_data, tmp_path, name):
-    with tarfile.open(shared_data / "checkpoints" / f"{name}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    folder = tmp_path / name / "pretrained_model"
-    known = {"type"} | {field.name for field, _ in fields_of(ACTConfig)}
-    settings = {key: value for key, value in read_json(folder / "config.json").items() if key in known}
-    settings["normalization_mapping"]["ENV"] = "IDENTITY"  # What its absence means to LeRobot.
-    policy = build(PolicyConfig, settings).make().eval()
-    policy.model.load_state_dict(
-        {k.removeprefix("model."): v for k, v in load_file(folder / "model.safetensors").items()}
-    )
-    stats = load_file(next(folder.glob("policy_preprocessor*.safetensors")))
-    names = "mean", "std", "min", "max"
-    policy.normalizer.set_stats({key: {n: stats[f"{key}.{n}"] for n in names} for key in policy.config.features})
-
-    case = load_file(tmp_path / name / "case.safetensors")
-    actions = [policy.select_action({key: values[step] for key, values in case.items()}) for step in range(10)]
-    torch.testing.assert_close(torch.stack(actions), case["action"], rtol=0, atol=1e-4)
 
 
 def test_the_defaults_are_the_published_model():

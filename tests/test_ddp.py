@@ -8,6 +8,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from lerobot_like.backends import launch
 from tests.helpers import (
     ALOHA,
+    PENDULUM,
     REPOSITORY,
     SHORT_EVAL,
     assert_same_bits,
@@ -24,6 +25,7 @@ SGD = ["--steps=20", "--log_freq=1", "--save_freq=10", "--policy.dropout=0", "--
 SGD += ["--optimizer.type=sgd", "--optimizer.grad_clip_norm=0", "--optimizer.lr=2e-3"]
 CLIPPED = [*SGD, "--optimizer.grad_clip_norm=1", "--optimizer.lr=5e-2"]
 DROPOUT = ["--log_freq=2", "--policy.dropout=0.1", "--micro_batch_size=3"]
+ONLINE = [*PENDULUM, "--online.n_episodes=3", "--optimizer.type=sgd", "--optimizer.lr=1e-3", "--log_freq=1"]
 WANDB = ["--wandb.enable=true", "--wandb.mode=offline", "--log_freq=1", "--eval_freq=2"]
 
 
@@ -48,6 +50,7 @@ def one(toy_data, tmp_path_factory):
     train_toy(toy_data, folder / "sgd", *SGD)
     train_toy(toy_data, folder / "accumulated", *SGD, "--micro_batch_size=5")
     train_toy(toy_data, folder / "clipped", *CLIPPED)
+    train_toy(None, folder / "online", *ONLINE, "--steps=7", policy="tdmpc")
     return folder
 
 
@@ -60,6 +63,9 @@ def two(toy_data, aloha_data, one, tmp_path_factory):
         "accumulated": toy_flags(toy_data, folder / "accumulated", *SGD, "--micro_batch_size=4"),
         "clipped": toy_flags(toy_data, folder / "clipped", *CLIPPED),
         "handed": ["--resume=true", f"--config_path={halfway}", f"--output_dir={folder}/handed"],
+        "online": toy_flags(None, folder / "online", *ONLINE, "--steps=7", policy="tdmpc"),
+        "online, first part": toy_flags(None, folder / "online parts", *ONLINE, "--steps=5", policy="tdmpc"),
+        "online, second part": ["--resume=true", f"--output_dir={folder}/online parts", "--steps=7"],
         "bf16": toy_flags(toy_data, folder / "bf16", *SGD, "--precision=bf16"),
         "fp16": toy_flags(toy_data, folder / "fp16", *SGD, "--precision=fp16"),
         "counted": toy_flags(aloha_data, folder / "counted", *ALOHA, *SHORT_EVAL, *counted),
@@ -100,6 +106,12 @@ def test_resuming_is_exact_with_dropout(request, world, size):
     assert_same_bits(folder / "whole", folder / "parts")
     info = read_json(folder / "parts/run.json")
     assert (info["backend"], info["world_size"], info["started_after_step"]) == ("ddp", size, 3)
+
+
+def test_online_training_shares_the_episodes_and_resumes_exactly(one, two):
+    assert_same_bits(two / "online", two / "online parts")
+    assert largest_gap(weights(one / "online"), weights(two / "online")) < 1e-4
+    assert logged(two / "online", "online_episodes")[-1] == (7, 9)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

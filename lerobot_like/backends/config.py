@@ -28,6 +28,6 @@ class OptimizerConfig:
     lr: float | None = setting(None, "By default the policy's. The backbone's rate scales with it.", at_least=0)
     weight_decay: float | None = setting(None, "By default the policy's.", at_least=0)
     grad_clip_norm: float | None = setting(None, "By default the policy's. 0 is off.", at_least=0)
-    betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's decay rates.", at_least=0, below=1)
-    eps: float = setting(1e-8, "AdamW's epsilon.", above=0)
+    betas: tuple[float, float] | None = setting(None, "AdamW's. By default the policy's.", at_least=0, below=1)
+    eps: float | None = setting(None, "AdamW's. By default the policy's.", above=0)
     momentum: float = setting(0.0, "SGD's momentum.", at_least=0, below=1)

@@ -26,6 +26,7 @@ class UpdateRule:
     micro_batch_size: int | None = None
     compile: bool = False
     seed: int = 0  # For dropout.
+    ema_decay: float | None = None
 
 
 class Updater:
@@ -46,6 +47,7 @@ class Updater:
         self._wrapped = self._wrap(self._model)
         self._forward = torch.compile(self._wrapped) if rule.compile else self._wrapped
         self._steps_taken = 0
+        self._average = {name: p.detach().clone() for name, p in self._parameters.items()} if rule.ema_decay else {}
 
     def step(self, batch: Tensors, lr_scale: float = 1.0) -> Tensors:
         """Learn from this rank's share of the global batch.
@@ -67,15 +69,25 @@ class Updater:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
+        if not self._scaler.is_enabled() or metrics["grad_norm"].isfinite():
+            self._follow_weights()
         return metrics
+
+    @torch.no_grad()
+    def _follow_weights(self) -> None:
+        if update := getattr(self._model, "update", None):
+            update()
+        if decay := self._rule.ema_decay:
+            torch._foreach_lerp_(list(self._average.values()), list(self._parameters.values()), 1 - decay)
 
     def weights(self) -> Tensors:
         """Whole tensors on the CPU, under the unwrapped model's names. Call it on every rank."""
-        return {name: _copy_to_cpu(tensor) for name, tensor in self._model.state_dict().items()}
+        return {name: _copy_to_cpu(tensor) for name, tensor in (self._model.state_dict() | self._average).items()}
 
     def state(self) -> Tensors:
         """All else that the next step depends on, likewise. No name or shape depends on the backend."""
         state = {"steps_taken": torch.tensor(self._steps_taken)}
+        state |= {f"weights/{name}": _copy_to_cpu(self._parameters[name]) for name in self._average}
         for name, parameter in self._parameters.items():
             for slot, tensor in self._optimizer.state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{slot}"] = _copy_to_cpu(tensor)
@@ -88,6 +100,8 @@ class Updater:
     def restore(self, state: Tensors) -> None:
         """Go on from a `state()`. The model must have come with the weights of that moment."""
         self._steps_taken = int(state["steps_taken"])
+        for name in self._average:
+            self._parameters[name].detach().copy_(state[f"weights/{name}"])
         in_order = [id(p) for group in self._optimizer.param_groups for p in group["params"]]
         slots: dict[int, Tensors] = {}
         for key, tensor in state.items():
@@ -166,7 +180,7 @@ def _make_optimizer(model: nn.Module, rule: UpdateRule) -> torch.optim.Optimizer
     decay = config.weight_decay or 0.0
     if config.type == "sgd":
         return torch.optim.SGD(groups, config.lr, momentum=config.momentum, weight_decay=decay)
-    return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, decay, fused=True)
+    return torch.optim.AdamW(groups, config.lr, config.betas or (0.9, 0.999), config.eps or 1e-8, decay, fused=True)
 
 
 def _copy_to_cpu(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,21 @@ from lerobot_like.datasets.frames import CachedFrames, open_cameras
 from lerobot_like.datasets.lerobot_v3 import LeRobotV3Reader
 from lerobot_like.datasets.reader import Reader
 from lerobot_like.datasets.windows import window_rows
+from lerobot_like.datasets.zarr_replay import ZarrReader, is_zarr
 from lerobot_like.errors import InputError
-from lerobot_like.features import ACTION, ENV_STATE, Arrays, Batch, Feature, Stats, Windows, pad_key
+from lerobot_like.features import (
+    ACTION,
+    ENV_STATE,
+    REWARD,
+    TERMINAL,
+    Arrays,
+    Batch,
+    Feature,
+    Stats,
+    Windows,
+    pad_key,
+    renamed,
+)
 
 _PICTURES_FOR_STATS = 200
 
@@ -24,12 +37,22 @@ _PICTURES_FOR_STATS = 200
 class Dataset(torch.utils.data.Dataset):
     """Numbers are held in memory; pictures come from the frame cache or the decoder."""
 
-    def __init__(self, reader: Reader, episodes: Iterable[int] | None = None, cache: bool = True) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        episodes: Iterable[int] | None = None,
+        cache: bool = True,
+        rename_map: Mapping[str, str] | None = None,
+        size: Sequence[int] | None = None,
+    ) -> None:
         self.root, self.fps, self.tasks = reader.root, reader.fps, reader.tasks
         self.episodes = _choose_episodes(reader, episodes)
         self._starts = np.cumsum([0] + [reader.lengths[episode] for episode in self.episodes])
-        self._columns = reader.read_columns(self.episodes)
-        self._cameras = open_cameras(reader, self.episodes, cache)
+        columns, cameras = reader.read_columns(self.episodes), open_cameras(reader, self.episodes, cache, size)
+        self._columns, self._cameras = renamed(columns, rename_map or {}), renamed(cameras, rename_map or {})
+        self.raw_keys, self.keys = [*cameras, *columns], [*self._cameras, *self._columns]
+        if REWARD in self._columns and self._columns[REWARD].size == len(self):
+            self._columns[REWARD] = self._columns[REWARD].astype(np.float32).reshape(-1)
         self.features = {key: Feature("VISUAL", (3, *frames.shape[:2])) for key, frames in self._cameras.items()}
         for key, column in self._columns.items():
             if key == ACTION or key.startswith("observation."):
@@ -47,7 +70,7 @@ class Dataset(torch.utils.data.Dataset):
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"there is no frame {index} in a dataset of {len(self)}")
-        batch = self.read(np.array([index % len(self)]), dict.fromkeys([*self._cameras, *self._columns]))
+        batch = self.read(np.array([index % len(self)]), dict.fromkeys(self.keys))
         return {key: values[0].contiguous() for key, values in batch.items()}
 
     def read(self, rows: np.ndarray, windows: Windows) -> Batch:
@@ -61,11 +84,19 @@ class Dataset(torch.utils.data.Dataset):
             if key in self._cameras:
                 # Only the axes move. The memory stays channels-last, which convolutions prefer.
                 batch[key] = torch.from_numpy(self._cameras[key].read(wanted)).movedim(-1, -3)
+            elif key == TERMINAL and key not in self._columns:  # A recording's end says nothing of the task's.
+                batch[key] = torch.zeros(wanted.shape, dtype=torch.bool)
             else:
                 batch[key] = torch.from_numpy(self._columns[key][wanted])
         return batch
 
-    def count_unpadded(self, rows: np.ndarray, offsets: range) -> int:
+    def sample_rows(self, skipped_last_rows: int) -> np.ndarray:
+        """The rows that start a sample. An episode always keeps its first."""
+        lengths = np.diff(self._starts)
+        stops = self._starts[:-1] + np.maximum(1, lengths - skipped_last_rows)
+        return np.flatnonzero(np.arange(len(self)) < np.repeat(stops, lengths))
+
+    def count_unpadded(self, key: str, rows: np.ndarray, offsets: range) -> int:
         return int(np.count_nonzero(~window_rows(rows, offsets, self._starts)[1]))
 
     def fill_cache(self, keys: Iterable[str], part: int = 0, parts: int = 1) -> None:
@@ -80,24 +111,24 @@ class Dataset(torch.utils.data.Dataset):
     def fingerprint(self) -> str:
         """Tells whether two copies hold the same episodes. Pictures are left out, as decoders differ slightly."""
         digest = hashlib.sha256(self._starts.astype("<i8").tobytes())
-        for key in sorted(self.features.keys() & self._columns.keys()):
+        for key in sorted({*self.features, REWARD} & self._columns.keys()):
             digest.update(self._columns[key].tobytes())
         return digest.hexdigest()[:16]
 
-    def _stats_of(self, key: str, use_imagenet_stats: bool) -> Arrays:
-        if key in self._cameras:
-            if use_imagenet_stats:
-                return statistics.IMAGENET_STATS
-            rows = np.linspace(0, len(self) - 1, min(len(self), _PICTURES_FOR_STATS)).astype(int)
-            pictures = (self._cameras[key].read(row[None]) for row in rows)
-            return statistics.picture_stats(statistics.colour_counts(pictures))
+    def check_finite(self, key: str) -> None:
         if len(broken := np.argwhere(~np.isfinite(self._columns[key]))):
             episode = self.episodes[np.searchsorted(self._starts, broken[0, 0], side="right") - 1]
             raise InputError(
                 f"{key} has a NaN or infinite value in episode {episode} of {self.root}. "
                 "Mend it, or leave the episode out with --dataset.episodes."
             )
-        return statistics.column_stats(self._columns[key])
+
+    def _stats_of(self, key: str, use_imagenet_stats: bool) -> Arrays:
+        if key in self._cameras:
+            rows = np.linspace(0, len(self) - 1, min(len(self), _PICTURES_FOR_STATS)).astype(int)
+            return statistics.camera_stats((self._cameras[key].read(row[None]) for row in rows), use_imagenet_stats)
+        self.check_finite(key)
+        return statistics.column_stats(self._columns[key]) | statistics.quantiles(self._columns[key])
 
 
 def load_dataset(
@@ -108,7 +139,7 @@ def load_dataset(
 
 
 def open_reader(root: Path) -> Reader:
-    return LeRobotV3Reader(root.absolute())
+    return (ZarrReader if is_zarr(root) else LeRobotV3Reader)(root.absolute())
 
 
 def _choose_episodes(reader: Reader, episodes: Iterable[int] | None) -> list[int]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from lerobot_like import console
 from lerobot_like.datasets.reader import Reader
 from lerobot_like.errors import InputError
 from lerobot_like.files import cache_home
+from lerobot_like.pictures import resize_levels
 
 _CACHE_VERSION = 1
 _SHARE_OF_FREE_DISK = 0.8
@@ -19,12 +21,13 @@ _SHARE_OF_FREE_DISK = 0.8
 class Frames:
     """Decodes whatever is asked for."""
 
-    def __init__(self, reader: Reader, key: str, episodes: list[int]) -> None:
-        self._reader, self._key, self._episodes = reader, key, episodes
+    def __init__(self, reader: Reader, key: str, episodes: list[int], size: Sequence[int] | None = None) -> None:
+        self._reader, self._key, self._episodes, self._size = reader, key, episodes, size and tuple(size)
         self._sources = sorted({path for episode in episodes for path in reader.frame_sources(key, episode)})
         self._starts = np.cumsum([0] + [reader.lengths[episode] for episode in episodes])
         # The first picture is a surer guide to the size than the metadata.
-        self.shape: tuple[int, ...] = next(reader.read_frames(key, episodes[0], range(1))).shape
+        first = next(reader.read_frames(key, episodes[0], range(1)))
+        self.shape: tuple[int, ...] = (*size, 3) if size else first.shape
 
     @property
     def n_bytes(self) -> int:
@@ -45,10 +48,12 @@ class Frames:
         return np.searchsorted(self._starts, rows, side="right") - 1
 
     def _checked(self, picture: np.ndarray, slot: int) -> np.ndarray:
+        if self._size:
+            return resize_levels(picture, self._size)
         if picture.shape != self.shape:
             raise InputError(
                 f"{self._key} has shape {picture.shape} in episode {self._episodes[slot]} of {self._reader.root}, "
-                f"but {self.shape} in episode {self._episodes[0]}. Choose one size with --dataset.episodes."
+                f"but {self.shape} in episode {self._episodes[0]}. Use --dataset.resize or --dataset.episodes."
             )
         return picture
 
@@ -60,9 +65,9 @@ class CachedFrames(Frames):
     lock: two processes that decode the same episode write the same bytes.
     """
 
-    def __init__(self, reader: Reader, key: str, episodes: list[int]) -> None:
-        super().__init__(reader, key, episodes)
-        self._choice = _digest(str(reader.root.resolve()), key, episodes)
+    def __init__(self, reader: Reader, key: str, episodes: list[int], size: Sequence[int] | None = None) -> None:
+        super().__init__(reader, key, episodes, size)
+        self._choice = _digest(str(reader.root.resolve()), key, episodes, self._size)
         versions = [(path.stat().st_size, path.stat().st_mtime_ns) for path in self._sources]
         self.path = cache_home() / "frames" / f"{self._choice}-{_digest(_CACHE_VERSION, versions)}.uint8"
         self._file: Any = None
@@ -117,7 +122,8 @@ class CachedFrames(Frames):
         start, stop = self._starts[slot : slot + 2]
         pictures = self._reader.read_frames(self._key, self._episodes[slot], range(stop - start))
         for row, picture in enumerate(pictures, start):
-            self._write(self._checked(picture, slot).tobytes(), row * picture.nbytes)
+            picture = self._checked(picture, slot)
+            self._write(picture.tobytes(), row * picture.nbytes)
         os.fsync(self._file.fileno())
         self._write(b"\1", self.n_bytes + slot)
 
@@ -134,11 +140,11 @@ class CachedFrames(Frames):
             content, offset = content[written:], offset + written
 
 
-def open_cameras(reader: Reader, episodes: list[int], cache: bool) -> dict[str, Frames]:
+def open_cameras(reader: Reader, episodes: list[int], cache: bool, size: Sequence[int] | None) -> dict[str, Frames]:
     cameras: dict[str, Frames] = {}
     promised = 0
     for key in reader.camera_keys if cache else []:
-        cached = CachedFrames(reader, key, episodes)
+        cached = CachedFrames(reader, key, episodes, size)
         try:
             promised += cached.reserve(promised)
             cameras[key] = cached
@@ -147,7 +153,7 @@ def open_cameras(reader: Reader, episodes: list[int], cache: bool) -> dict[str, 
                 f"{key} will be decoded on demand, which is slower, as its cache cannot be kept in "
                 f"{cached.path.parent}: {error.strerror or error}. LEROBOT_LIKE_CACHE chooses another folder."
             )
-    return {key: cameras.get(key) or Frames(reader, key, episodes) for key in reader.camera_keys}
+    return {key: cameras.get(key) or Frames(reader, key, episodes, size) for key in reader.camera_keys}
 
 
 def _digest(*parts: object) -> str:

@@ -6,6 +6,8 @@ import numpy as np
 
 from lerobot_like.features import Arrays
 
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q90": 0.9, "q99": 0.99}
+
 IMAGENET_STATS = {
     name: np.array(values).reshape(3, 1, 1)
     for name, values in {
@@ -21,6 +23,19 @@ def column_stats(values: np.ndarray) -> Arrays:
     """Over the rows of `values`. A scalar column counts as size 1."""
     values = values.astype(np.float64).reshape(len(values), *(values.shape[1:] or (1,)))
     return {"min": values.min(0), "max": values.max(0), "mean": values.mean(0), "std": values.std(0)}
+
+
+def quantiles(values: np.ndarray) -> Arrays:
+    return dict(zip(_QUANTILES, np.quantile(values, list(_QUANTILES.values()), axis=0), strict=True))
+
+
+def camera_stats(pictures: Iterable[np.ndarray], use_imagenet_stats: bool) -> Arrays:
+    """What a policy normalises a camera by."""
+    if use_imagenet_stats:
+        return IMAGENET_STATS | {name: IMAGENET_STATS["max" if q > 0.5 else "min"] for name, q in _QUANTILES.items()}
+    counts = colour_counts(pictures)
+    below = counts.cumsum(1) / counts.sum(1, keepdims=True)
+    return picture_stats(counts) | {name: (below < q).sum(1).reshape(3, 1, 1) / 255 for name, q in _QUANTILES.items()}
 
 
 def colour_counts(pictures: Iterable[np.ndarray]) -> np.ndarray:

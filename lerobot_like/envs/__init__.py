@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from lerobot_like.envs.aloha.config import AlohaConfig
 from lerobot_like.envs.config import EnvConfig
+from lerobot_like.envs.gym.config import GymConfig
+from lerobot_like.envs.pusht.config import PushTConfig
 from lerobot_like.settings import build
 
 if TYPE_CHECKING:
     from lerobot_like.envs.simulator import Simulator
 
-__all__ = ["AlohaConfig", "EnvConfig", "make_env"]
+__all__ = ["AlohaConfig", "EnvConfig", "GymConfig", "PushTConfig", "make_env"]
 
 
 def make_env(type: str, **settings: Any) -> "Simulator":

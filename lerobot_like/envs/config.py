@@ -17,11 +17,20 @@ class EnvConfig(draccus.ChoiceRegistry, abc.ABC):
     """Subclasses register under the name that `--env.type` takes."""
 
     task: str
-    episode_length: int
+    episode_length: int | None
 
-    fps: ClassVar[int]
+    has_expert: ClassVar[bool] = False
     # Fields that change the pictures but not their shape. Evaluation takes them from the recording.
     look_fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    @abc.abstractmethod
+    def fps(self) -> int: ...
+
+    @property
+    def time_limit(self) -> int:
+        assert self.episode_length is not None
+        return self.episode_length
 
     @abc.abstractmethod
     def features(self) -> dict[str, Feature]:

@@ -15,8 +15,9 @@ from lerobot_like.settings import MAX_SEED
 
 class Outcome(NamedTuple):
     reward: float
-    success: bool  # Whether the goal is met at this step.
+    success: bool | None  # Whether the goal is met at this step, if the task has one.
     terminated: bool
+    truncated: bool = False  # The environment gave up, as at a time limit. The state is not terminal.
 
 
 class UnstableSimulation(Exception):
@@ -30,8 +31,10 @@ class Simulator(gymnasium.Env, abc.ABC):
     in parts, for callers that skip frames.
     """
 
-    instruction: str  # The task in words, for a dataset's metadata.
+    instruction: str  # Where there is an expert: the task in words, for a dataset's metadata.
     column_names: dict[str, list[str]]
+    # False where an episode ends at a goal that would go on paying. Valued at zero, it would be shunned.
+    ending_is_terminal = True
     can_hold_goal = False  # Whether stepping on after success tells if the goal stays met.
 
     def __init__(self, config: EnvConfig) -> None:
@@ -56,9 +59,9 @@ class Simulator(gymnasium.Env, abc.ABC):
     def video_frame(self) -> np.ndarray:
         """A picture for people, of even height and width, that is quick to render."""
 
-    @abc.abstractmethod
     def expert(self) -> Iterator[np.ndarray]:
-        """A scripted expert's actions for the episode just started. It may look at the true state."""
+        """If the config `has_expert`, its actions for the episode just started. It may look at the true state."""
+        raise NotImplementedError
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Arrays, dict[str, Any]]:
         super().reset(seed=seed)
@@ -69,8 +72,8 @@ class Simulator(gymnasium.Env, abc.ABC):
     def step(self, action: np.ndarray) -> tuple[Arrays, float, bool, bool, dict[str, Any]]:
         outcome = self.advance(action)
         self._steps += 1
-        truncated = self._steps >= self.config.episode_length
-        return self.observe(), outcome.reward, outcome.terminated, truncated, {"is_success": outcome.success}
+        truncated = outcome.truncated or self._steps >= self.config.time_limit
+        return self.observe(), outcome.reward, outcome.terminated, truncated, {"is_success": bool(outcome.success)}
 
 
 def _space(feature: Feature) -> spaces.Space:

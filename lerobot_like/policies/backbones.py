@@ -1,6 +1,6 @@
 """Convolutional networks that turn a picture into a grid of features."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -56,7 +56,13 @@ class LightBackbone(nn.Module):
         return self.conv2(features.add_(places).relu_()).relu_()
 
 
-def make_backbone(name: str, dilate_last_stage: bool = False) -> tuple[nn.Module, int]:
+def _group_norm(channels: int, **placement: Any) -> nn.Module:
+    return nn.GroupNorm(channels // 16, channels, **placement)
+
+
+def make_backbone(
+    name: str, dilate_last_stage: bool = False, norm: Literal["frozen", "group", "batch"] = "frozen"
+) -> tuple[nn.Module, int]:
     """A backbone with random weights, and its number of output channels."""
     backbone: Any
     if name == "light":
@@ -71,7 +77,7 @@ def make_backbone(name: str, dilate_last_stage: bool = False) -> tuple[nn.Module
             num_classes=0,
             global_pool="",
             output_stride=16 if dilate_last_stage else 32,
-            norm_layer=FrozenBatchNorm,
+            norm_layer={"frozen": FrozenBatchNorm, "group": _group_norm, "batch": nn.BatchNorm2d}[norm],
             zero_init_last=False,  # A frozen scale of zero would switch its block off for good.
         )
     return backbone.to(memory_format=torch.channels_last), backbone.num_features

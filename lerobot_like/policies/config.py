@@ -3,43 +3,70 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 import draccus
 
 from lerobot_like.errors import InputError
-from lerobot_like.features import ACTION, Arrays, Feature, FeatureType, Windows
-from lerobot_like.settings import setting
+from lerobot_like.features import ACTION, ENV_STATE, REWARD, STATE, Arrays, Feature, FeatureType, Windows, renamed
+from lerobot_like.settings import remembered, setting
 
 if TYPE_CHECKING:
     import numpy as np
 
     from lerobot_like.policies.policy import Policy
 
-Normalization = Literal["MEAN_STD", "MIN_MAX", "IDENTITY"]
+Normalization = Literal["MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10", "IDENTITY"]
+Decay = Literal["constant", "cosine", "linear"]
+
+NORMALIZATION_HELP = "By type: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY."
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a policy trains unless `--optimizer.*` says otherwise."""
+    """How a policy trains unless `--optimizer.*` or `--scheduler.*` says otherwise."""
 
     lr: float
     weight_decay: float
     grad_clip_norm: float
-    lr_multipliers: Mapping[str, float]  # By the start of a parameter's name.
+    lr_multipliers: Mapping[str, float] = field(default_factory=dict)  # By the start of a parameter's name.
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    decay: Decay = "constant"
+    num_warmup_steps: int = 0
 
 
 @dataclass
 class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
     """Subclasses register under the name that `--policy.type` takes. Fields have LeRobot's names."""
 
-    path: Path | None = setting(None, "Start from this policy: a run, a checkpoint or a pretrained_model folder.")
+    path: Path | None = setting(None, "A saved policy: a run, a checkpoint, a pretrained_model folder or a hub id.")
     device: str | None = setting(None, "cpu, cuda, cuda:N or mps. By default the best one there is.")
     input_features: dict[str, Feature] = setting({}, "What the policy reads. By default all that it can.")
     output_features: dict[str, Feature] = setting({}, "What it predicts. By default the dataset's action.")
-    normalization_mapping: dict[FeatureType, Normalization] = setting({}, "MEAN_STD, MIN_MAX or IDENTITY, by type.")
+    normalization_mapping: dict[FeatureType, Normalization] = setting({}, NORMALIZATION_HELP)
+
+    # What was done to the training data, and so is done to observations: --rename_map and --dataset.resize.
+    rename_map: dict[str, str] = remembered({})
+    resize_inputs: bool = remembered(False)
+    # Set for weights that learnt with LeRobot's arithmetic, which divides a constant column by this.
+    normalization_eps: float | None = remembered(None)
+
+    def __post_init__(self) -> None:
+        for key, feature in self.input_features.items():
+            if not self.can_read(key, feature):
+                raise InputError(
+                    f"the policy reads RGB cameras and the vectors {STATE} and {ENV_STATE}, but not {key} as "
+                    f"{feature.type} of shape {feature.shape}. Check --policy.input_features."
+                )
+        if any(
+            (key, each.type, len(each.shape)) != (ACTION, "ACTION", 1) for key, each in self.output_features.items()
+        ):
+            raise InputError(
+                f"the policy predicts one vector, named {ACTION}. Check --policy.output_features and the dataset."
+            )
 
     @classmethod
     def default_choice_name(cls) -> str:
@@ -49,21 +76,39 @@ class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
     def features(self) -> dict[str, Feature]:
         return self.input_features | self.output_features
 
+    @property
+    def learns_from_reward(self) -> bool:
+        return REWARD in self.windows()
+
+    def as_seen(self, raw: Mapping[str, Feature]) -> dict[str, Feature]:
+        """A robot's or a simulator's features after the policy's renaming and resizing."""
+        seen = renamed(raw, self.rename_map)
+        for key, feature in self.input_features.items():
+            if self.resize_inputs and key in seen and feature.type == seen[key].type == "VISUAL":
+                seen[key] = feature
+        return seen
+
     def fitted_to(self, offered: Mapping[str, Feature], source: str) -> Self:
         """A copy whose features, where the user named none, are those on offer."""
         inputs = self.input_features or {key: each for key, each in offered.items() if self.can_read(key, each)}
         if ACTION not in offered:
-            raise InputError(f"{source} has no '{ACTION}' to learn, only {', '.join(offered)}. Rename that column.")
+            raise InputError(f"{source} has no '{ACTION}' to learn, only {', '.join(offered)}. Use --rename_map.")
         if not inputs:
             raise InputError(
                 f"{source} has no camera, observation.state or observation.environment_state for the policy to "
-                f"read, only {', '.join(offered)}. Rename its columns."
+                f"read, only {', '.join(offered)}. Use --rename_map."
             )
         outputs = self.output_features or {ACTION: offered[ACTION]}
         return dataclasses.replace(self, input_features=inputs, output_features=outputs)
 
-    @abc.abstractmethod
-    def can_read(self, key: str, feature: Feature) -> bool: ...
+    def can_read(self, key: str, feature: Feature) -> bool:
+        if feature.type == "VISUAL":
+            return len(feature.shape) == 3 and feature.shape[0] == 3
+        return (key, feature.type) in ((STATE, "STATE"), (ENV_STATE, "ENV")) and len(feature.shape) == 1
+
+    def skipped_last_rows(self) -> int:
+        """How many of each episode's last rows start no sample."""
+        return 0
 
     @abc.abstractmethod
     def windows(self) -> Windows:

@@ -4,14 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lerobot_like import hub
 from lerobot_like.errors import InputError
 from lerobot_like.files import read_json, read_versioned
+from lerobot_like.policies.lerobot import config as lerobot_config
 from lerobot_like.settings import user_path
 
 FORMAT_VERSION = 1
 POLICY_FOLDER = "pretrained_model"
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+
+_LEROBOT_EMA_FOLDER = "pretrained_model_ema"  # Beside the raw weights, in runs that keep an average.
 
 
 def checkpoints_of(run: Path) -> list[Path]:
@@ -21,17 +25,23 @@ def checkpoints_of(run: Path) -> list[Path]:
 
 
 def find_policy(path: str | os.PathLike) -> Path:
-    """The `pretrained_model` folder that `path` means: itself, a checkpoint's, or a run's newest."""
+    """The `pretrained_model` folder that `path` means: itself, a checkpoint's, a run's newest or the hub's."""
     path = user_path(path)
-    newest = [checkpoint / POLICY_FOLDER for checkpoint in checkpoints_of(path)[-1:]]
-    for folder in path, path / POLICY_FOLDER, *newest:
-        if (folder / CONFIG_FILE).is_file():
-            return folder.resolve()
+    if not path.exists() and hub.is_repo_id(str(path)):
+        path = hub.download(str(path), "model", wanted=["*.json", "*.safetensors"], unwanted=["*/*"])
+    for holder in path, *checkpoints_of(path)[-1:]:
+        for folder in holder, holder / _LEROBOT_EMA_FOLDER, holder / POLICY_FOLDER:
+            if (folder / CONFIG_FILE).is_file():
+                return folder.resolve()
     found = "holds no saved policy" if path.exists() else "does not exist"
-    raise InputError(f"{path} {found}. Give a run's folder, a checkpoint or a {POLICY_FOLDER} folder on this machine.")
+    raise InputError(f"{path} {found}. Give a run's folder, a checkpoint, a {POLICY_FOLDER} folder or a hub id.")
+
+
+def is_lerobots(folder: Path) -> bool:
+    return "format_version" not in read_json(folder / CONFIG_FILE)
 
 
 def read_policy_settings(folder: Path) -> dict[str, Any]:
-    if "format_version" not in read_json(folder / CONFIG_FILE):
-        raise InputError(f"{folder} was not saved by lerobot_like, and LeRobot's own checkpoints cannot be opened.")
+    if is_lerobots(folder):
+        return lerobot_config.read_settings(folder, CONFIG_FILE)
     return read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)

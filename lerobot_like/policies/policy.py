@@ -1,15 +1,17 @@
 """What the training loop, evaluation and users see of a policy."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lerobot_like.errors import InputError
-from lerobot_like.features import Batch
+from lerobot_like.features import Batch, renamed
+from lerobot_like.pictures import resize
 from lerobot_like.policies.config import PolicyConfig
+from lerobot_like.policies.episode_noise import EpisodeNoise
 from lerobot_like.policies.normalizer import Normalizer
 
 
@@ -19,15 +21,15 @@ class Policy(nn.Module, abc.ABC):
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
         self.config = config
-        self.normalizer = Normalizer(config.features, config.normalization_mapping)
+        self.normalizer = Normalizer(config.features, config.normalization_mapping, config.normalization_eps)
 
     @abc.abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The "loss" and its parts, each a mean over samples. Apart from dropout, a pure function."""
 
-    @abc.abstractmethod
-    def reset(self) -> None:
-        """Forget the episode so far."""
+    def reset(self, seeds: Sequence[int] | None = None) -> None:
+        """Forget the episode so far. With a seed for each episode of the batch, any sampling follows from those."""
+        self._noise = EpisodeNoise(seeds)
 
     @abc.abstractmethod
     def select_action(self, observation: Mapping[str, Any]) -> Tensor:
@@ -44,15 +46,16 @@ class Policy(nn.Module, abc.ABC):
     def _inputs(self, observation: Mapping[str, Any]) -> Batch:
         """A user's observation, checked, on the policy's device and normalised."""
         device = next(self.parameters()).device
-        inputs = {}
+        inputs, observation = {}, renamed(observation, self.config.rename_map)
         for key, feature in self.config.input_features.items():
             if key not in observation:
                 raise InputError(f"the policy reads {key}, but the observation has only {list(observation)}.")
             values = torch.as_tensor(observation[key])
+            values = values.to(device, torch.float32 if values.is_floating_point() else None)
+            if self.config.resize_inputs and values.ndim == 4 and values.shape[1:2] == feature.shape[:1]:
+                values = resize(values if values.is_floating_point() else values / 255, feature.shape[1:])
             if values.shape[1:] != feature.shape:
                 expected = ", ".join(map(str, feature.shape))
                 raise InputError(f"the policy expects {key} as (batch, {expected}), but got {tuple(values.shape)}.")
-            inputs[key] = self.normalizer.normalize(
-                key, values.to(device, torch.float32 if values.is_floating_point() else None)
-            )
+            inputs[key] = self.normalizer.normalize(key, values)
         return inputs

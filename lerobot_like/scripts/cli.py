@@ -7,6 +7,7 @@ VERBS = {
     "train": "Train a policy, and evaluate it as it learns.",
     "eval": "Score a checkpoint in simulation.",
     "record": "Record scripted demonstrations as a LeRobot v3.0 dataset.",
+    "export": "Write a policy as a checkpoint that LeRobot loads.",
 }
 
 

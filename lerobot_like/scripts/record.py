@@ -11,8 +11,8 @@ from lerobot_like.training.sources import resolve_record
 def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
     config = resolve_record(flags)
     env = config.env
-    if env is None:
-        raise InputError("there is nothing to record. Set --env.type=aloha.")
+    if env is None or not env.has_expert:
+        raise InputError("there is nothing to record: that takes a scripted expert. Set --env.type=aloha.")
     config.backend.resolve(world_size(config.num_processes))
 
     def work() -> None:

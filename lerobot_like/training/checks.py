@@ -1,5 +1,6 @@
 """Refusing what cannot work before any time is spent on it. Imports no torch."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from lerobot_like import console
@@ -8,7 +9,7 @@ from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError, require_extra
 from lerobot_like.features import Feature, camera_keys
 from lerobot_like.policies import PolicyConfig
-from lerobot_like.training.config import EvalConfig, TrainConfig
+from lerobot_like.training.config import EvalConfig, OnlineConfig, TrainConfig
 
 _DEFAULT_VIDEOS = 2
 # Rules of thumb: with fewer samples than this, a device spends its step on overhead and on the exchange.
@@ -18,6 +19,9 @@ _WORTHWHILE_BATCH = {"cpu": 4, "accelerator": 8}
 def check_train(config: TrainConfig, n_processes: int) -> None:
     if not (config.dataset.is_given or config.env or config.recorded_env):
         raise InputError("there is nothing to train on. Set --dataset.root, or --env.type=aloha to record a dataset.")
+    _check_online(config)
+    if config.keep_stats and not config.policy.path:
+        raise InputError("--keep_stats keeps a saved policy's statistics, but there is none. Set --policy.path.")
     if config.batch_size % n_processes:
         below = config.batch_size // n_processes * n_processes
         sizes = " or ".join(str(size) for size in (below, below + n_processes) if size)
@@ -31,19 +35,42 @@ def check_train(config: TrainConfig, n_processes: int) -> None:
         config.eval.seeds()
 
 
+def _check_online(config: TrainConfig) -> None:
+    online = config.online
+    if not config.has_dataset and not (config.is_online and config.policy.learns_from_reward):
+        raise InputError(
+            "there is no dataset, and this environment has no expert to record one. Set --dataset.root, or learn "
+            "online from rewards with --policy.type=tdmpc --online.enable=true."
+        )
+    if not config.is_online:
+        if dataclasses.replace(online, enable=None) != OnlineConfig() and online.enable is None:
+            console.warn("with a dataset, training is offline and --online.* is unused. Add --online.enable=true.")
+        return
+    if not config.policy.learns_from_reward:
+        raise InputError("only a policy that learns from rewards can train online. Use --policy.type=tdmpc.")
+    if config.env is None:
+        raise InputError("online training needs an environment to play in. Set --env.type.")
+    if online.offline_steps and not config.has_dataset:
+        raise InputError("--online.offline_steps needs a dataset to take them on. Set --dataset.root.")
+    if online.capacity <= config.env.time_limit:
+        raise InputError(f"--online.capacity cannot hold one episode. Use {config.env.time_limit + 1} or more.")
+    if config.num_workers:
+        raise InputError("online batches depend on the latest weights, so no worker can make them. Drop --num_workers.")
+
+
 def check_fits_dataset(policy: PolicyConfig, offered: Mapping[str, Feature], source: str) -> None:
     if misfit := _misfit(policy, offered, source):
-        raise InputError(f"{misfit[1]}. Use a dataset that fits, or a policy made for this one.")
+        raise InputError(f"{misfit[1]}. Use --rename_map, --dataset.resize, or a policy made for this dataset.")
 
 
 def check_fits_env(policy: PolicyConfig, env: EnvConfig) -> None:
-    offered = env.features()
+    offered = policy.as_seen(env.features())
     if misfit := _misfit(policy, offered, "the environment"):
         key, complaint = misfit
         if key in offered and key in camera_keys(policy.features):
             height, width = policy.features[key].shape[1:]
             raise InputError(f"{complaint}. Set --env.observation_height={height} --env.observation_width={width}.")
-        flag = "--env.task" if key in offered else "--env.obs_type"
+        flag = "--env.task" if key in offered else "--env.obs_type and --rename_map"
         raise InputError(f"{complaint}. Check {flag}; with --env=null, training needs no environment.")
 
 

@@ -1,5 +1,6 @@
 """The flags of `train`, `eval` and `record`. Imports no torch."""
 
+import dataclasses
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,28 +11,53 @@ from lerobot_like.datasets.config import DatasetConfig
 from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError
 from lerobot_like.policies import ACTConfig, PolicyConfig
-from lerobot_like.settings import MAX_SEED, setting
+from lerobot_like.policies.config import Decay
+from lerobot_like.settings import MAX_SEED, remembered, setting
 
 FIRST_EVAL_SEED = 1000  # LeRobot's.
 FIRST_RECORDED_SEED = 2_000_000_000  # Far from any seed that people pick for evaluation.
+ONLINE_SEEDS = range(3_000_000_000, 4_000_000_000)
 
+_RENAME_HELP = "Give keys the policy's names, as in '{state: observation.state}'. The policy remembers it."
 _PROCESSES_HELP = "How many local processes to start. Under a launcher, its number is used."
 
 
 @dataclass
 class SchedulerConfig:
-    type: Literal["constant", "cosine"] = setting("constant", "What the learning rate does after warm-up.")
-    num_warmup_steps: int = setting(0, "Steps over which it rises in a straight line.", at_least=0)
-    num_decay_steps: int | None = setting(None, "The step where the cosine ends. By default --steps.", at_least=1)
+    type: Decay | None = setting(None, "What the learning rate does after warm-up. By default the policy's.")
+    num_warmup_steps: int | None = setting(None, "Steps over which it rises. By default the policy's.", at_least=0)
+    num_decay_steps: int | None = setting(None, "The step where it reaches zero. By default --steps.", at_least=1)
 
     def lr_scale(self, step: int, steps: int) -> float:
         """The multiple of the base rate at `step`, which counts from 1."""
-        if step <= self.num_warmup_steps:
-            return step / self.num_warmup_steps
-        if self.type == "constant":
-            return 1.0
-        length = max(1, (self.num_decay_steps or steps) - self.num_warmup_steps)
-        return (1 + math.cos(math.pi * min(1, (step - 1 - self.num_warmup_steps) / length))) / 2
+        warmup = self.num_warmup_steps or 0
+        if step <= warmup:
+            return step / warmup
+        done = min(1, (step - 1 - warmup) / max(1, (self.num_decay_steps or steps) - warmup))
+        return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1.0 - done}.get(self.type or "", 1.0)
+
+
+@dataclass
+class EmaConfig:
+    decay: float | None = setting(
+        None,
+        "Evaluate and save a moving average of the weights, which keeps this share at each step.",
+        at_least=0,
+        below=1,
+    )
+
+
+@dataclass
+class OnlineConfig:
+    enable: bool | None = setting(None, "Learn from the policy's own episodes. By default, if there is no dataset.")
+    offline_steps: int = setting(0, "Steps on the dataset alone, before the first episodes.", at_least=0)
+    steps_between_rollouts: int = setting(50, "Optimizer updates between rounds of episodes.", at_least=1)
+    n_episodes: int = setting(1, "Episodes in a round.", at_least=1)
+    batch_size: int = setting(1, "Episodes per forward pass. Whole batches are dealt to the processes.", at_least=1)
+    n_random_episodes: int = setting(10, "With no dataset, the first round has this many random ones.", at_least=1)
+    action_noise: float = setting(0.0, "Added to actions, to explore. 1 is half their range.", at_least=0)
+    capacity: int = setting(100_000, "Frames in the replay buffer. The oldest episodes drop out.", at_least=2)
+    replay_share: float = setting(0.5, "Of each batch; the rest is the dataset's, if any.", above=0, at_most=1)
 
 
 @dataclass
@@ -46,7 +72,7 @@ class EvalConfig:
         at_most=MAX_SEED,
     )
     seen_seeds: list[tuple[int, int]] = setting(
-        [], "First and last seeds of the recordings trained on. Filled in for you."
+        [], "First and last seeds of the episodes trained on. Filled in for you."
     )
 
     def seeds(self, flag: str = "--eval.seed") -> range:
@@ -57,7 +83,7 @@ class EvalConfig:
                 if self.seed is not None:
                     raise InputError(
                         f"the evaluation seeds {first} to {first + self.n_episodes - 1} overlap the seeds of the "
-                        f"recorded demonstrations, {low} to {high}. Use {flag}={high + 1}."
+                        f"episodes trained on, {low} to {high}. Use {flag}={high + 1}."
                     )
                 first = high + 1
         if first + self.n_episodes - 1 > MAX_SEED:
@@ -101,6 +127,8 @@ class TrainConfig:
     precision: Precision = setting("fp32", "The arithmetic. Weights stay in fp32.")
     deterministic: bool = setting(False, "Use only repeatable GPU kernels. A CPU needs no such flag.")
     compile: bool = setting(False, "Run the loss through torch.compile.")
+    rename_map: dict[str, str] = setting({}, _RENAME_HELP)
+    keep_stats: bool = setting(False, "With --policy.path, keep its statistics instead of taking the dataset's.")
 
     policy: PolicyConfig = field(default_factory=ACTConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
@@ -109,10 +137,37 @@ class TrainConfig:
     eval: EvalConfig = field(default_factory=EvalConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    ema: EmaConfig = field(default_factory=EmaConfig)
+    online: OnlineConfig = field(default_factory=OnlineConfig)
     backend: BackendConfig = field(default_factory=BackendConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     # Where the dataset was recorded, if `record` made it. A checkpoint remembers it; it is not a flag.
-    recorded_env: EnvConfig | None = field(default=None, metadata={"hidden": True})
+    recorded_env: EnvConfig | None = remembered(None)
+
+    def __post_init__(self) -> None:
+        self.policy.rename_map = self.rename_map or self.policy.rename_map
+
+    @property
+    def has_dataset(self) -> bool:
+        """Given, or to be recorded."""
+        env = self.recorded_env or self.env
+        return self.dataset.is_given or (env is not None and env.has_expert)
+
+    @property
+    def is_online(self) -> bool:
+        return not self.has_dataset if self.online.enable is None else self.online.enable
+
+    def full_optimizer(self) -> OptimizerConfig:
+        """With the policy's recipe wherever no flag is set."""
+        recipe = self.policy.recipe()
+        unset = [name for name, value in vars(self.optimizer).items() if value is None]
+        return dataclasses.replace(self.optimizer, **{name: getattr(recipe, name) for name in unset})
+
+    def schedule(self) -> SchedulerConfig:
+        """Likewise."""
+        recipe, asked = self.policy.recipe(), self.scheduler
+        warmup = recipe.num_warmup_steps if asked.num_warmup_steps is None else asked.num_warmup_steps
+        return SchedulerConfig(asked.type or recipe.decay, warmup, asked.num_decay_steps)
 
     @property
     def evaluates(self) -> bool:
@@ -135,6 +190,7 @@ class ScoreConfig:
     seed: int | None = setting(None, "The same as --eval.seed.", at_least=0, at_most=MAX_SEED)
     output_dir: Path | None = setting(None, "For eval_info.json and the videos. By default under outputs/eval.")
     num_processes: int = setting(1, _PROCESSES_HELP, at_least=1, at_most=256)
+    rename_map: dict[str, str] = setting({}, _RENAME_HELP)
 
     policy: PolicyConfig = field(default_factory=ACTConfig)
     env: EnvConfig | None = None
@@ -142,6 +198,7 @@ class ScoreConfig:
     backend: BackendConfig = field(default_factory=BackendConfig)
 
     def __post_init__(self) -> None:
+        self.policy.rename_map = self.rename_map or self.policy.rename_map
         if self.seed is not None:
             self.eval.seed = self.seed
 
@@ -155,6 +212,20 @@ class RecordConfig(DemonstrationsConfig):
 
     env: EnvConfig | None = None
     backend: BackendConfig = field(default_factory=BackendConfig)
+
+
+@dataclass
+class ExportConfig:
+    """Write a policy as a checkpoint that LeRobot 0.7.1 loads."""
+
+    output_dir: Path | None = setting(None, "The new pretrained_model folder. By default under outputs/export.")
+    rename_map: dict[str, str] | None = setting(None, "From the robot's keys to the policy's. By default as trained.")
+
+    policy: PolicyConfig = field(default_factory=ACTConfig)
+
+    def __post_init__(self) -> None:
+        if self.rename_map is not None:
+            self.policy.rename_map = self.rename_map
 
 
 def _is_due(step: int, frequency: int) -> bool:

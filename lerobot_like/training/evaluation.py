@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -19,17 +19,16 @@ from lerobot_like.policies.policy import Policy
 from lerobot_like.settings import to_dict
 from lerobot_like.training.checks import count_videos
 from lerobot_like.training.config import EvalConfig
-
-if TYPE_CHECKING:
-    from lerobot_like.training.rollout import EpisodeResult
+from lerobot_like.training.rollout import EpisodeResult, roll_out
 
 _FORMAT_VERSION = 1
+_Z_95 = statistics.NormalDist().inv_cdf(0.975)
 
 
 @dataclass
 class Score:
     env: EnvConfig
-    episodes: list["EpisodeResult"]
+    episodes: list[EpisodeResult]
     seconds: float
 
     def overall(self) -> dict[str, Any]:
@@ -38,8 +37,8 @@ class Score:
         overall = {
             "pc_success": 100 * successes / n,
             "pc_success_ci95": [100 * bound for bound in wilson_interval(successes, n)],
-            "avg_max_reward": statistics.fmean(episode.max_reward for episode in episodes),
-            "avg_sum_reward": statistics.fmean(episode.sum_reward for episode in episodes),
+            **_mean_with_interval("avg_max_reward", [episode.max_reward for episode in episodes]),
+            **_mean_with_interval("avg_sum_reward", [episode.sum_reward for episode in episodes]),
             "n_episodes": n,
             "n_unstable": sum(episode.unstable for episode in episodes),
             "eval_s": self.seconds,
@@ -50,6 +49,8 @@ class Score:
 
     def summary(self) -> str:
         overall = self.overall()
+        if not any(episode.has_goal or episode.unstable for episode in self.episodes):
+            return f"average return {overall['avg_sum_reward']:.1f} over {len(self.episodes)}, in {self.seconds:.0f} s"
         low, high = overall["pc_success_ci95"]
         text = f"success {overall['pc_success']:.0f}% of {overall['n_episodes']} (95% interval {low:.0f} to {high:.0f})"
         if "pc_held" in overall:
@@ -93,11 +94,9 @@ class Evaluator:
 
     def score(self, policy: Policy) -> Score:
         """Call it on every rank, with a plain copy of the policy. Every rank gets the whole score."""
-        from lerobot_like.training.rollout import roll_out  # It imports gymnasium, which is an extra.
-
         started, mine = time.perf_counter(), []
         policy.to(self._devices.device).eval()
-        with _repeatable_kernels(), console.Progress("evaluating", len(self._my_batches), "batches") as progress:
+        with repeatable_kernels(), console.Progress("evaluating", len(self._my_batches), "batches") as progress:
             for seeds in self._my_batches:
                 mine += roll_out(policy, self._simulators, seeds, self._filmed)
                 progress.advance()
@@ -106,16 +105,25 @@ class Evaluator:
         return Score(self._env, sorted(episodes, key=lambda episode: episode.seed), time.perf_counter() - started)
 
 
+def _mean_with_interval(name: str, values: list[float]) -> dict[str, Any]:
+    """By the normal approximation, which needs a few dozen episodes. One episode gives no interval."""
+    mean = statistics.fmean(values)
+    if len(values) == 1 or not math.isfinite(mean):
+        return {name: mean}
+    half = _Z_95 * statistics.stdev(values) / math.sqrt(len(values))
+    return {name: mean, f"{name}_ci95": [mean - half, mean + half]}
+
+
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
     """The 95% interval of a proportion. Unlike the normal approximation it stays honest near 0 and 1."""
-    z = statistics.NormalDist().inv_cdf(0.975)
+    z = _Z_95
     centre = (successes + z**2 / 2) / (trials + z**2)
     half = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
     return centre - half if successes else 0.0, centre + half if successes < trials else 1.0
 
 
 @contextmanager
-def _repeatable_kernels() -> Iterator[None]:
+def repeatable_kernels() -> Iterator[None]:
     """Rounding depends on the thread count and on cuDNN's timed choices, and contacts magnify it into other scores."""
     cudnn = torch.backends.cudnn
     threads, benchmark, deterministic = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic

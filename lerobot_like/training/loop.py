@@ -23,9 +23,10 @@ def run_steps(
     tracker: Tracker,
     watch: Watch,
 ) -> None:
+    schedule = config.schedule()
     with console.Progress("training", config.steps, "steps", done=steps.start - 1) as progress:
         for step, batch in zip(steps, meter.timing(batches), strict=True):
-            lr_scale = config.scheduler.lr_scale(step, config.steps)
+            lr_scale = schedule.lr_scale(step, config.steps)
             metrics = updater.step(batch, lr_scale)
             meter.add(metrics)
             watch.note(step, metrics)

@@ -7,7 +7,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +14,11 @@ from lerobot_like import console, files
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.datasets.writer import DatasetWriter, Episode, EpisodeBuilder
 from lerobot_like.envs import EnvConfig
+from lerobot_like.envs.simulator import Simulator, UnstableSimulation
 from lerobot_like.errors import InputError
 from lerobot_like.features import ACTION, DONE, REWARD, SUCCESS
 from lerobot_like.settings import MAX_SEED, build, to_dict
 from lerobot_like.training.config import DemonstrationsConfig
-
-if TYPE_CHECKING:
-    from lerobot_like.envs.simulator import Simulator
 
 _NOTE_FILE = "meta/recording.json"
 _NOTE_VERSION = 1
@@ -87,7 +84,7 @@ def find_or_record(env: EnvConfig, config: DemonstrationsConfig, devices: Device
 
 
 def _successes(
-    simulator: "Simulator", config: DemonstrationsConfig, devices: DeviceEnv, recording: Recording
+    simulator: Simulator, config: DemonstrationsConfig, devices: DeviceEnv, recording: Recording
 ) -> Iterator[Episode]:
     """The first successful episodes in seed order, so the same ones for any number of processes."""
     with console.Progress("recording", config.n_episodes, "episodes") as progress:
@@ -115,16 +112,14 @@ def _successes(
                     return
 
 
-def _attempt(simulator: "Simulator", seed: int) -> Episode | None:
+def _attempt(simulator: Simulator, seed: int) -> Episode | None:
     """Rehearse unseen, and only then replay with the cameras on: a failure costs no rendering."""
-    from lerobot_like.envs.simulator import UnstableSimulation
-
     simulator.start(seed)
     actions, succeeded = [], False
     try:
-        for action in itertools.islice(simulator.expert(), simulator.config.episode_length):
+        for action in itertools.islice(simulator.expert(), simulator.config.time_limit):
             actions.append(action)
-            succeeded |= simulator.advance(action).success
+            succeeded |= bool(simulator.advance(action).success)
     except UnstableSimulation:
         return None
     if not succeeded:

@@ -1,5 +1,6 @@
 """From presets, files, checkpoints and flags to one checked config. Imports no torch."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,11 @@ import yaml
 
 from lerobot_like import files
 from lerobot_like.backends import launch
+from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError, first_line
-from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of, find_policy, read_policy_settings
+from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of, find_policy, is_lerobots, read_policy_settings
 from lerobot_like.settings import YAML_ERRORS, build, to_dict, user_path
-from lerobot_like.training.config import RecordConfig, ScoreConfig, TrainConfig
+from lerobot_like.training.config import ExportConfig, RecordConfig, ScoreConfig, TrainConfig
 from lerobot_like.training.run_folder import FORMAT_VERSION, STATE_FOLDER, TRAIN_CONFIG_FILE
 
 Values = dict[str, Any]
@@ -26,11 +28,24 @@ _RECIPE = (
     "policy.",
     "optimizer.",
     "scheduler.",
+    "ema.",
+    "online.",
     "record.",
+    "rename_map.",
+    "dataset.resize",
     "dataset.episodes",
     "dataset.use_imagenet_stats",
 )
-_FREE = ("policy.path", "policy.device", "policy.n_action_steps", "policy.temporal_ensemble_coeff")
+_FREE = (
+    "policy.path",
+    "policy.device",
+    "policy.n_action_steps",
+    "policy.temporal_ensemble_coeff",
+    "policy.num_inference_steps",
+    "policy.gradient_checkpointing",
+    "policy.compile_model",
+    "policy.compile_mode",
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,8 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
     start, output_dir = _find_start(basics, config_path, names_output_dir="output_dir" in flags)
 
     if start.checkpoint:
+        if is_lerobots(start.checkpoint / POLICY_FOLDER):
+            raise InputError(f"{start.checkpoint} is LeRobot's, so it cannot be resumed. Train on with --policy.path.")
         saved = _read_config(start.checkpoint / POLICY_FOLDER / TRAIN_CONFIG_FILE)
         if "type" not in _group(flags, "backend") and _group(merge(saved, asked), "backend").get("type") == "single":
             flags = merge({"backend": {"type": "auto"}}, flags)  # The same on one process, and allows more.
@@ -70,6 +87,7 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
     else:
         config = build(TrainConfig, asked)
 
+    _refuse_unasked_import(config.env, flags)
     config.output_dir = output_dir
     if not start.checkpoint:  # A train_config.json that only serves as a recipe may speak of other data.
         config.recorded_env = None
@@ -85,6 +103,17 @@ def resolve_score(flags: Values) -> ScoreConfig:
         build(ScoreConfig, asked)  # A mistyped flag is the likelier cause.
         raise InputError("there is no policy to evaluate. Set --policy.path to a run or a checkpoint.")
     config = build(ScoreConfig, merge(_from_policy(folder, with_env=True), asked))
+    _refuse_unasked_import(config.env, flags)
+    config.policy.path = folder
+    return config
+
+
+def resolve_export(flags: Values) -> ExportConfig:
+    folder = _policy_folder(flags)
+    if folder is None:
+        build(ExportConfig, flags)
+        raise InputError("there is no policy to export. Set --policy.path to a run or a checkpoint.")
+    config = build(ExportConfig, merge({"policy": read_policy_settings(folder)}, flags))
     config.policy.path = folder
     return config
 
@@ -97,7 +126,7 @@ def resolve_record(flags: Values) -> RecordConfig:
 
 
 def merge(*layers: Mapping[str, Any]) -> Values:
-    """Later layers win, key by key. A group whose `type` changes starts afresh, as its fields differ."""
+    """Later layers win, key by key. A group whose `type` changes starts afresh, as does a rename_map."""
     merged: Values = {}
     for layer in layers:
         for key, value in layer.items():
@@ -106,7 +135,7 @@ def merge(*layers: Mapping[str, Any]) -> Values:
                 retyped = key in ("policy", "env") and value.get("type", below.get("type")) != below.get(
                     "type", value.get("type")
                 )
-                value = value if retyped else merge(below, value)
+                value = value if retyped or key == "rename_map" else merge(below, value)
             merged[key] = value
     return merged
 
@@ -159,9 +188,29 @@ def _from_policy(folder: Path, with_env: bool) -> Values:
     if (folder / TRAIN_CONFIG_FILE).exists():
         trained = _read_config(folder / TRAIN_CONFIG_FILE)
         values["eval"] = {"seen_seeds": _group(trained, "eval").get("seen_seeds", [])}
-        if with_env:
+        if with_env and is_lerobots(folder):
+            values["env"] = _lerobots_env(_group(trained, "env"))
+        elif with_env:
             values["env"] = trained.get("env") or trained.get("recorded_env")
     return values
+
+
+def _lerobots_env(theirs: Values) -> Values | None:
+    """Its other fields follow from these, or concern only its videos."""
+    if theirs.get("type") not in ("aloha", "pusht"):
+        return None
+    names = ("type", "task", "episode_length", "obs_type", "observation_height", "observation_width")
+    env = {name: theirs[name] for name in names if theirs.get(name) is not None}
+    return env | {"obs_type": "pixels_agent_pos"} if env.get("obs_type") == "pixels" else env
+
+
+def _refuse_unasked_import(env: EnvConfig | None, flags: Values) -> None:
+    """A file may come from a stranger, and importing a module runs its code."""
+    if env and ":" in env.task and _group(flags, "env").get("task") != env.task:
+        raise InputError(
+            f"the environment {env.task} imports a module, which only the command line may ask for. "
+            f"If you trust it, add --env.task={shlex.quote(env.task)}."
+        )
 
 
 def _find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: bool) -> tuple[Start, Path | None]:

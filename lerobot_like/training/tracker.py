@@ -16,19 +16,30 @@ from lerobot_like.training.checkpoints import Progress, save_checkpoint
 from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Score
 from lerobot_like.training.meter import Totals
+from lerobot_like.training.online import Experience
 from lerobot_like.training.run_folder import RunFolder
 from lerobot_like.training.wandb_log import WandbLog
 
-_PACKAGES = ("lerobot_like", "torch", "numpy", "timm", "av", "accelerate", "gym-aloha", "mujoco", "wandb")
+_PACKAGES = (
+    *("lerobot_like", "torch", "numpy", "timm", "diffusers", "av", "accelerate", "deepspeed", "torch_xla"),
+    *("gymnasium", "gym-aloha", "mujoco", "gym-pusht", "pymunk", "wandb"),
+)
 
 
 class Tracker:
     """Call every method on every rank."""
 
     def __init__(
-        self, config: TrainConfig, run: RunFolder, devices: DeviceEnv, updater: Updater, start: Progress
+        self,
+        config: TrainConfig,
+        run: RunFolder,
+        devices: DeviceEnv,
+        updater: Updater,
+        start: Progress,
+        experience: Experience | None,
     ) -> None:
         self._config, self._run, self._devices, self._updater, self._start = (config, run, devices, updater, start)
+        self._experience = experience
         self._wandb: WandbLog | None = None
         self._lock: IO[str] | None = None
         self._wandb_run_id = start.wandb_run_id
@@ -36,13 +47,13 @@ class Tracker:
         devices.on_main(self._open)
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
+        if self._experience:
+            metrics = metrics | self._experience.take_metrics()
         if not self._devices.is_main:
             return
         with self._run.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         shown = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
-        if self._lock:
-            self._lock.close()
         console.say(f"step {step}  {shown}")
         if self._wandb:
             self._wandb.log(step, "train", metrics, [])
@@ -58,7 +69,8 @@ class Tracker:
                 self._wandb_run_id,
                 unlogged_totals,
             )
-            save_checkpoint(self._run, self._config, progress, weights, state)
+            replay = self._experience.state() if self._experience else {}
+            save_checkpoint(self._run, self._config, progress, weights, state, replay)
             self._write_info()
             console.say(f"step {step}  saved {self._run.checkpoint(step)}")
         self._devices.barrier()  # No rank may end, and so end the job, before the checkpoint is whole.
@@ -72,7 +84,8 @@ class Tracker:
         console.say(f"step {step}  {score.summary()}; see {folder}")
         if self._wandb:
             overall = score.overall()
-            overall["pc_success_low"], overall["pc_success_high"] = overall.pop("pc_success_ci95")
+            for name in [name.removesuffix("_ci95") for name in overall if name.endswith("_ci95")]:
+                overall[f"{name}_low"], overall[f"{name}_high"] = overall.pop(f"{name}_ci95")
             self._wandb.log(step, "eval", overall, [folder / video for video in videos])
 
     def __enter__(self) -> Self:

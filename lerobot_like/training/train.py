@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import dataclasses
+import functools
 
 import torch
 
@@ -10,19 +10,19 @@ from lerobot_like import console, seeding
 from lerobot_like.backends.device_env import DeviceEnv, set_arithmetic
 from lerobot_like.backends.factory import make_updater, open_devices
 from lerobot_like.backends.updater import UpdateRule, check_precision
-from lerobot_like.datasets.dataset import Dataset, open_reader
+from lerobot_like.datasets.dataset import Dataset
 from lerobot_like.errors import InputError
 from lerobot_like.policies.locate import POLICY_FOLDER
 from lerobot_like.policies.policy import Policy
 from lerobot_like.policies.storage import restore_policy
-from lerobot_like.training import checks
-from lerobot_like.training.batches import Batches
-from lerobot_like.training.checkpoints import Progress, read_progress, read_updater_state
+from lerobot_like.training import checkpoints, checks, data
+from lerobot_like.training.batches import Batches, MixedBatches
+from lerobot_like.training.checkpoints import Progress
 from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Evaluator, Score
 from lerobot_like.training.loop import run_steps
 from lerobot_like.training.meter import Meter
-from lerobot_like.training.recording import Recording, find_or_record, read_recording
+from lerobot_like.training.online import Experience
 from lerobot_like.training.run_folder import RunFolder, default_output_dir
 from lerobot_like.training.sources import Start
 from lerobot_like.training.tracker import Tracker
@@ -43,32 +43,41 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
     )
     run = RunFolder(config.output_dir)
     devices.on_main(lambda: run.check_usable(may_hold_run=start.in_place))
-    if config.env and config.evaluates:
+    if config.env and (config.evaluates or config.is_online):
         config.env.check_machine(devices.gpu)
+    if config.env and config.evaluates:
         checks.check_videos(config.eval, config.env)
     _announce(config, devices)
 
-    policy, dataset = _policy_and_dataset(config, start, devices)
+    policy, dataset, experience = _policy_and_data(config, start, devices)
     progress = _progress_so_far(config, start, dataset, devices)
     evaluator = Evaluator(config.env, config.eval, devices) if config.env and config.evaluates else None
-    dataset.fill_cache(config.policy.input_features, devices.local_rank, devices.local_world_size)
+    if dataset:
+        dataset.fill_cache(config.policy.input_features, devices.local_rank, devices.local_world_size)
 
-    plain_copy = copy.deepcopy(policy) if evaluator else policy
+    plain_copy = copy.deepcopy(policy) if evaluator or experience else policy
     updater = make_updater(policy, devices, _update_rule(config))
     if start.checkpoint:
-        updater.restore(read_updater_state(start.checkpoint))
+        updater.restore(checkpoints.read_updater_state(start.checkpoint))
+
+    def current_policy() -> Policy:
+        plain_copy.load_state_dict(updater.weights())
+        return plain_copy
 
     def evaluate() -> Score:
         assert evaluator is not None
-        plain_copy.load_state_dict(updater.weights())
-        return evaluator.score(plain_copy)
+        return evaluator.score(current_policy())
 
     steps = range(progress.step + 1, config.steps + 1)
-    batches = Batches(dataset, config.policy, config.batch_size, config.seed, devices.rank, devices.world_size)
+    sampling = dataset, config.policy, config.batch_size, config.seed, devices.rank, devices.world_size
+    batches = Batches(*sampling)
+    if experience:
+        refill = functools.partial(experience.play_if_due, current_policy=current_policy)
+        batches = MixedBatches(experience.buffer, config.online.replay_share, refill, *sampling)
     # Once more: another run may have taken the folder during a long recording.
     devices.on_main(lambda: run.check_usable(may_hold_run=start.in_place))
     watch = Watch(devices, gradients_may_overflow=config.precision == "fp16")
-    with watch, Tracker(config, run, devices, updater, progress) as tracker:
+    with watch, Tracker(config, run, devices, updater, progress, experience) as tracker:
         # A run that was stopped between a save and its evaluation still owes the evaluation.
         is_owed = start.checkpoint and start.in_place and config.evaluates_at(progress.step)
         if is_owed and not devices.on_main(run.evaluation(progress.step).exists):
@@ -92,39 +101,41 @@ def _announce(config: TrainConfig, devices: DeviceEnv) -> None:
     checks.warn_of_little_work(config.batch_size, devices.world_size, devices.local_world_size, on_cpu)
 
 
-def _policy_and_dataset(config: TrainConfig, start: Start, devices: DeviceEnv) -> tuple[Policy, Dataset]:
-    dataset = None
-    if config.dataset.is_given:
-        dataset = Dataset(open_reader(config.dataset.folder()), config.dataset.episodes, config.dataset.cache)
-        config.dataset.root = config.dataset.root and dataset.root  # Absolute, to resume from any directory.
-        config.policy = config.policy.fitted_to(dataset.features, "the dataset")
-        checks.check_fits_dataset(config.policy, dataset.features, "the dataset")
-    if config.env:
-        config.policy = config.policy.fitted_to(config.env.features(), "the environment")
-        checks.check_fits_env(config.policy, config.env)
+def _policy_and_data(
+    config: TrainConfig, start: Start, devices: DeviceEnv
+) -> tuple[Policy, Dataset | None, Experience | None]:
+    dataset = data.open_given(config)
+    data.fit_policy(config, dataset)
+    takes_stats = not start.checkpoint and not (config.keep_stats or (config.policy.path and not config.has_dataset))
+    if takes_stats:
+        config.policy.normalization_eps = None
+    policy = _initial_policy(config, start, takes_stats)  # Before a recording, which takes minutes, since it can fail.
+    if dataset is None and config.has_dataset:
+        dataset = data.open_recorded(config, devices)
 
-    policy = _initial_policy(config, start)  # Before a recording, which takes minutes, since it can fail.
-    if dataset is None:
-        env = config.recorded_env or config.env  # A resumed run keeps its data, whatever it evaluates in.
-        assert env is not None
-        root = find_or_record(env, config.record, devices)
-        dataset = Dataset(open_reader(root), config.dataset.episodes, config.dataset.cache)
-    if recording := read_recording(dataset.root):
-        _follow_recording(config, recording)
-    if not start.checkpoint:
-        policy.normalizer.set_stats(dataset.stats(config.policy.features, config.dataset.use_imagenet_stats))
+    experience = Experience(config, devices) if config.is_online else None
+    stats = None
+    if dataset:
+        data.check_dataset(config, dataset)
+        stats = dataset.stats(config.policy.features, config.dataset.use_imagenet_stats) if takes_stats else None
+        console.say(f"dataset: {len(dataset.episodes)} episodes, {len(dataset)} frames")
+    if experience and start.checkpoint:
+        experience.restore(checkpoints.read_replay(start.checkpoint))
+    elif experience and not dataset:
+        stats = experience.start_at_random()
+    if stats and takes_stats:
+        policy.normalizer.set_stats(stats)
 
-    size = sum(parameter.numel() for parameter in policy.parameters())
-    console.say(f"dataset: {len(dataset.episodes)} episodes, {len(dataset)} frames")
+    size = sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad)
     console.say(f"policy: {size / 1e6:.2f}M parameters, reading {', '.join(config.policy.input_features)}")
-    return policy, dataset
+    return policy, dataset, experience
 
 
-def _initial_policy(config: TrainConfig, start: Start) -> Policy:
+def _initial_policy(config: TrainConfig, start: Start, takes_stats: bool) -> Policy:
     if start.checkpoint:
         return restore_policy(config.policy, start.checkpoint / POLICY_FOLDER)
     if config.policy.path:
-        return restore_policy(config.policy, config.policy.path)
+        return restore_policy(config.policy, config.policy.path, needs_stats=not takes_stats)
     # On the CPU, since each kind of device has its own generator.
     torch.default_generator.manual_seed(seeding.derived_seed(config.seed, seeding.Stream.WEIGHTS))
     policy = config.policy.make()
@@ -132,55 +143,39 @@ def _initial_policy(config: TrainConfig, start: Start) -> Policy:
     return policy
 
 
-def _follow_recording(config: TrainConfig, recording: Recording) -> None:
-    """Evaluate on other seeds than the recording's, but with its look."""
-    if config.recorded_env not in (None, recording.env):
-        raise InputError(
-            "the dataset was recorded with other --env.* settings than the one that this run was trained on. Give "
-            "that one with --dataset.root, or start a new run from these weights with --policy.path."
-        )
-    config.recorded_env = recording.env
-    config.eval.seen_seeds = sorted({*config.eval.seen_seeds, recording.seed_span})
-    if config.env is None:
-        return
-    if config.env.task != recording.env.task:
-        raise InputError(
-            f"the dataset shows {recording.env.task}, but the environment is {config.env.task}. "
-            f"Set --env.task={recording.env.task}."
-        )
-    for name in config.env.look_fields:
-        if (recorded := getattr(recording.env, name)) != getattr(config.env, name):
-            console.warn(f"evaluation will use --env.{name}={recorded}, because the dataset was recorded so.")
-            setattr(config.env, name, recorded)
-
-
-def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset, devices: DeviceEnv) -> Progress:
+def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset | None, devices: DeviceEnv) -> Progress:
+    fingerprint = dataset.fingerprint() if dataset else None
     if not start.checkpoint:
-        return Progress(0, config.steps, devices.world_size, dataset.fingerprint(), None, {})
-    progress = read_progress(start.checkpoint)
+        return Progress(0, config.steps, devices.world_size, fingerprint, None, {})
+    progress = checkpoints.read_progress(start.checkpoint)
     if progress.step > config.steps or (progress.step == config.steps and not start.in_place):
         raise InputError(
             f"the checkpoint is at step {progress.step}, so --steps={config.steps} leaves nothing to do. Raise it."
         )
-    if progress.dataset_fingerprint != dataset.fingerprint():
+    if progress.dataset_fingerprint != fingerprint:
         raise InputError(
-            f"the dataset in {dataset.root} is not the one that this run was trained on: its episodes differ. Give "
-            "that one with --dataset.root, or start a new run from these weights with --policy.path."
+            f"the dataset in {dataset and dataset.root} is not the one that this run was trained on: its episodes "
+            "differ. Give that one with --dataset.root, or start a new run from these weights with --policy.path."
         )
     console.say(f"resuming after step {progress.step} of {config.steps}, from {start.checkpoint}")
     if progress.world_size != devices.world_size:
         console.say(f"it was saved by {progress.world_size} processes; only rounding and dropout's masks will differ")
-    if progress.steps != config.steps and config.scheduler.type == "cosine" and not config.scheduler.num_decay_steps:
+    schedule = config.schedule()
+    if progress.steps != config.steps and schedule.type != "constant" and not schedule.num_decay_steps:
         console.warn(
-            f"the cosine schedule now ends at step {config.steps}, not {progress.steps}, so the learning rate jumps."
+            f"the {schedule.type} schedule now ends at step {config.steps}, not {progress.steps}, so the learning "
+            "rate jumps."
         )
     return progress
 
 
 def _update_rule(config: TrainConfig) -> UpdateRule:
-    recipe, asked = config.policy.recipe(), config.optimizer
-    unset = [name for name in ("lr", "weight_decay", "grad_clip_norm") if getattr(asked, name) is None]
-    optimizer = dataclasses.replace(asked, **{name: getattr(recipe, name) for name in unset})
     return UpdateRule(
-        optimizer, recipe.lr_multipliers, config.precision, config.micro_batch_size, config.compile, config.seed
+        config.full_optimizer(),
+        config.policy.recipe().lr_multipliers,
+        config.precision,
+        config.micro_batch_size,
+        config.compile,
+        config.seed,
+        config.ema.decay,
     )

@@ -29,8 +29,12 @@ class AlohaConfig(EnvConfig):
         "stock", "gym-aloha's picture, or a plainer one that is quick without a GPU."
     )
 
-    fps: ClassVar[int] = 50
+    has_expert: ClassVar[bool] = True
     look_fields: ClassVar[tuple[str, ...]] = ("render_quality",)
+
+    @property
+    def fps(self) -> int:
+        return 50
 
     @property
     def has_camera(self) -> bool:

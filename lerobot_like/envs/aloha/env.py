@@ -14,6 +14,7 @@ from lerobot_like.features import ACTION, ENV_STATE, STATE, Arrays
 class AlohaEnv(Simulator):
     config: AlohaConfig
     can_hold_goal = True
+    ending_is_terminal = False
 
     def __init__(self, config: AlohaConfig) -> None:
         super().__init__(config)

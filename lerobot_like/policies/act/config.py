@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
 from lerobot_like.errors import InputError
-from lerobot_like.features import ACTION, ENV_STATE, STATE, Arrays, Feature, FeatureType, Windows
-from lerobot_like.policies.config import Normalization, PolicyConfig, Recipe
+from lerobot_like.features import ACTION, Arrays, FeatureType, Windows
+from lerobot_like.policies.config import NORMALIZATION_HELP, Normalization, PolicyConfig, Recipe
 from lerobot_like.settings import setting
 
 if TYPE_CHECKING:
@@ -21,9 +21,7 @@ _MEAN_STD: dict[FeatureType, Normalization] = dict.fromkeys(get_args(FeatureType
 class ACTConfig(PolicyConfig):
     """The defaults are the published recipe for two-armed aloha."""
 
-    normalization_mapping: dict[FeatureType, Normalization] = setting(
-        _MEAN_STD, "MEAN_STD, MIN_MAX or IDENTITY, by type."
-    )
+    normalization_mapping: dict[FeatureType, Normalization] = setting(_MEAN_STD, NORMALIZATION_HELP)
     n_obs_steps: int = setting(1, "ACT sees one moment only.", at_least=1, at_most=1)
     chunk_size: int = setting(100, "How many actions are predicted at once.", at_least=1)
     n_action_steps: int = setting(100, "How many of them are taken before looking again.", at_least=1)
@@ -56,6 +54,7 @@ class ACTConfig(PolicyConfig):
     optimizer_weight_decay: float = setting(1e-4, "The weight decay.", at_least=0)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.normalization_mapping = _MEAN_STD | self.normalization_mapping
         if self.n_action_steps > self.chunk_size:
             raise InputError(
@@ -70,23 +69,6 @@ class ACTConfig(PolicyConfig):
             )
         if self.vision_backbone == "light" and self.replace_final_stride_with_dilation:
             raise InputError("--policy.replace_final_stride_with_dilation is for ResNets only. Set it to false.")
-        for key, feature in self.input_features.items():
-            if not self.can_read(key, feature):
-                raise InputError(
-                    f"ACT reads RGB cameras and the vectors {STATE} and {ENV_STATE}, but not {key} as "
-                    f"{feature.type} of shape {feature.shape}. Check --policy.input_features."
-                )
-        if any(
-            (key, each.type, len(each.shape)) != (ACTION, "ACTION", 1) for key, each in self.output_features.items()
-        ):
-            raise InputError(
-                f"ACT predicts one vector, named {ACTION}. Check --policy.output_features and the dataset."
-            )
-
-    def can_read(self, key: str, feature: Feature) -> bool:
-        if feature.type == "VISUAL":
-            return len(feature.shape) == 3 and feature.shape[0] == 3
-        return (key, feature.type) in ((STATE, "STATE"), (ENV_STATE, "ENV")) and len(feature.shape) == 1
 
     def windows(self) -> Windows:
         return {**dict.fromkeys(self.input_features), ACTION: range(self.chunk_size)}

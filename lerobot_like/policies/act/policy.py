@@ -1,7 +1,7 @@
 """ACT's loss, and how its chunks become one action per step."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,8 @@ class ACTPolicy(Policy):
             return {"loss": l1, "l1_loss": l1}
         return {"loss": l1 + self.config.kl_weight * kl, "l1_loss": l1, "kld_loss": kl}
 
-    def reset(self) -> None:
+    def reset(self, seeds: Sequence[int] | None = None) -> None:
+        super().reset(seeds)
         self._planned: deque[Tensor] = deque()
         self._recent_chunks: deque[Tensor] = deque(maxlen=self.config.chunk_size)
 

@@ -1,0 +1,21 @@
+"""Named tensors in a safetensors file, which unlike a pickle cannot run code."""
+
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+
+from lerobot_like.errors import InputError, first_line
+from lerobot_like.features import Batch
+
+
+def write_tensors(path: Path, tensors: Batch) -> None:
+    safetensors.torch.save_file(tensors, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would keep it from the rest of a team.
+
+
+def read_tensors(path: Path) -> Batch:
+    try:
+        return safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}. Restore it, or use another checkpoint.") from error

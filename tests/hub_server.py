@@ -1,0 +1,82 @@
+"""The part of the Hugging Face hub's HTTP API that downloads use, over folders named TYPE/OWNER/NAME/REVISION."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+
+def digest(text):
+    return hashlib.sha1(text if isinstance(text, bytes) else text.encode()).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url = urlsplit(self.path)
+        api = re.fullmatch(
+            r"/api/(models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?", url.path
+        )
+        file = re.fullmatch(r"/(?:(datasets)/)?([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)", url.path)
+        kind, name, verb, revision, inner = (api or file).groups() if api or file else ("", "", "", "", "")
+        revisions = list((self.server.root / (kind or "models") / name).glob("*")) if name else []
+        folder = next((each for each in revisions if (revision or "main") in (each.name, digest(each.name))), None)
+        if folder is None:
+            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound" if revisions else "RepoNotFound"})
+        path, commit = folder / unquote(inner or ""), digest(folder.name)
+        if not path.exists():
+            return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if verb == "resolve":
+            return self.send_file(path, folder, commit)
+        if verb == "tree":
+            is_deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
+            return self.answer(
+                200, json.dumps([entry(p, folder) for p in path.glob("**/*" if is_deep else "*")]).encode()
+            )
+        siblings = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
+        return self.answer(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode())
+
+    do_HEAD = do_GET
+
+    def send_file(self, path, folder, commit):
+        content = path.read_bytes()
+        headers, status = {"ETag": f'"{digest(content)}"', "X-Repo-Commit": commit}, 200
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            start, stop = int(wanted[1]), min(len(content), int(wanted[2] or len(content)) + 1)
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(content)}"
+            content, status = content[start:stop], 206
+        if self.command == "GET":
+            self.server.fetched.append(str(path.relative_to(folder)))
+        self.answer(status, content, headers)
+
+    def answer(self, status, content, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *details):
+        pass
+
+
+def entry(path, folder):
+    name = str(path.relative_to(folder))
+    if path.is_dir():
+        return {"type": "directory", "path": name, "oid": digest(name), "size": 0}
+    return {"type": "file", "path": name, "oid": digest(path.read_bytes()), "size": path.stat().st_size}
+
+
+@contextmanager
+def serve(root):
+    """The server has `root`, `url`, and the list of the files `fetched`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.url, server.fetched = root, f"http://127.0.0.1:{server.server_port}", []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
