@@ -2,14 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+XLA_VENV ?= .venv-xla
+EXTRAS ?= all,dev
 
-.PHONY: quickstart test test-gpu lint format setup opengl
+.PHONY: quickstart test test-xla test-gpu lint format setup opengl
 
 quickstart: setup
 	$(BIN)/lerobot-like train --preset=quickstart --output_dir=outputs/quickstart --resume=auto
 
 test: setup
 	$(BIN)/pytest
+
+# torch_xla needs an older torch, and so an environment of its own.
+test-xla:
+	$(MAKE) setup VENV=$(XLA_VENV) EXTRAS=all,xla,dev
+	$(XLA_VENV)/bin/pytest -m xla
 
 test-gpu: setup
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU here')"
@@ -26,6 +33,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 
 setup: $(INSTALLED) opengl
+	@$(BIN)/python -c "import cv2" 2>/dev/null || sh tools/apt-install libgl1 libglib2.0-0  # For gym-pusht.
 
 opengl: $(INSTALLED)
 	@$(BIN)/python -P lerobot_like/envs/opengl.py 2>/dev/null \
@@ -37,5 +45,5 @@ $(INSTALLED): pyproject.toml
 		|| sh tools/apt-install $$($(PYTHON) -c "import sys; print('python%d.%d-venv' % sys.version_info[:2])")
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --editable ".[accelerate,aloha,formats,pusht,wandb,dev]"
+	$(BIN)/pip install --editable ".[$(EXTRAS)]"
 	touch $@

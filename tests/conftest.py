@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests.conformance import flags_of
 from tests.helpers import ALOHA, REPOSITORY, run_here, write_dataset
 from tests.hub_server import serve
 
@@ -86,3 +88,21 @@ def aloha_data(tmp_path_factory):
     root = tmp_path_factory.mktemp("aloha") / "data"
     assert run_here("record", *ALOHA, "--n_episodes=3", "--seed=1001", f"--output_dir={root}") == 0
     return root
+
+
+@pytest.fixture(scope="session")
+def data(toy_data, aloha_data):
+    return toy_data, aloha_data
+
+
+@pytest.fixture(scope="session")
+def reference(data, tmp_path_factory):
+    """A conformance case's run on one CPU process."""
+
+    @functools.cache
+    def reference(policy, recipe):
+        run = tmp_path_factory.mktemp(f"{policy}-{recipe}")
+        assert run_here("train", *flags_of(data, run, policy, recipe)) == 0
+        return run
+
+    return reference

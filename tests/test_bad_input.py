@@ -131,11 +131,3 @@ def test_it_is_refused(refusal, line, cause):
 def test_a_missing_extra_gives_its_install_command(refusal, monkeypatch, module, line, extra):
     monkeypatch.setitem(sys.modules, module, None)
     assert f'pip install "lerobot_like[{extra}]"' in refusal(line)
-
-
-@pytest.mark.parametrize(
-    ("variable", "value"), [("ACCELERATE_USE_FSDP", "true"), ("ACCELERATE_MIXED_PRECISION", "bf16")]
-)
-def test_a_launchers_setting_is_never_ignored(refusal, monkeypatch, variable, value):
-    monkeypatch.setenv(variable, value)
-    assert "the launcher" in refusal(f"{TOY} --precision=fp32")

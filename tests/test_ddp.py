@@ -5,11 +5,10 @@ import json
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lerobot_like.backends import launch
+from tests.conformance import launch_cases
 from tests.helpers import (
     ALOHA,
     PENDULUM,
-    REPOSITORY,
     SHORT_EVAL,
     assert_same_bits,
     largest_gap,
@@ -27,12 +26,6 @@ CLIPPED = [*SGD, "--optimizer.grad_clip_norm=1", "--optimizer.lr=5e-2"]
 DROPOUT = ["--log_freq=2", "--policy.dropout=0.1", "--micro_batch_size=3"]
 ONLINE = [*PENDULUM, "--online.n_episodes=3", "--optimizer.type=sgd", "--optimizer.lr=1e-3", "--log_freq=1"]
 WANDB = ["--wandb.enable=true", "--wandb.mode=offline", "--log_freq=1", "--eval_freq=2"]
-
-
-def launch_cases(folder, n_processes, cases):
-    (folder / "plan.json").write_text(json.dumps(cases))
-    assert launch.run_ranks([str(REPOSITORY / "tests/many_runs.py"), str(folder / "plan.json")], n_processes) == 0
-    return folder
 
 
 def common_cases(data, folder):

@@ -1,22 +1,31 @@
 import pytest
 import torch
 
+from tests.conformance import (
+    BACKENDS,
+    BOUNDS,
+    POLICIES,
+    assert_near_fp32,
+    assert_same_run,
+    cases_of,
+    combinations_of,
+    flags_of,
+    launch_cases,
+)
 from tests.helpers import (
     ALOHA,
     SHORT_EVAL,
     assert_same_bits,
     command,
-    largest_gap,
     logged,
     read_json,
     run_apart,
     toy_flags,
-    weights,
 )
 
 pytestmark = pytest.mark.gpu
 
-SGD = ["--steps=20", "--log_freq=1", "--policy.dropout=0", "--optimizer.type=sgd"]
+GPU_BACKENDS = [name for name in BACKENDS if "xla" not in name]
 
 
 def train(data, run, *flags):
@@ -24,14 +33,42 @@ def train(data, run, *flags):
     return run
 
 
-@pytest.mark.parametrize(("backend", "n_gpus"), [("single", 1), ("ddp", 1), ("ddp", 2)])
-def test_gpus_give_the_cpus_run(toy_data, tmp_path, backend, n_gpus):
-    if torch.cuda.device_count() < n_gpus:
-        pytest.skip(f"needs {n_gpus} GPUs")
-    cpu = train(toy_data, tmp_path / "cpu", *SGD, "--policy.device=cpu")
-    gpu = train(toy_data, tmp_path / "gpu", *SGD, f"--backend.type={backend}", f"--num_processes={n_gpus}")
-    assert [name.split()[0] for name in read_json(gpu / "run.json")["devices"]] == [f"cuda:{i}" for i in range(n_gpus)]
-    assert largest_gap(weights(gpu), weights(cpu)) < 1e-5
+@pytest.fixture(scope="module", params=[1, 2], ids=["one GPU", "two GPUs"])
+def on_gpus(request, data, tmp_path_factory):
+    """The conformance cases. One GPU still runs each backend over NCCL, in a group of one."""
+    if torch.cuda.device_count() < request.param:
+        pytest.skip(f"needs {request.param} GPUs")
+    folder, cases = tmp_path_factory.mktemp("gpu"), {}
+    for backend in GPU_BACKENDS:
+        cases |= cases_of(data, folder, backend)
+    # DeepSpeed reads the gradient's norm at every step.
+    for backend in ["single"] * (request.param == 1) + ["ddp", "fsdp", "local_sgd"]:
+        for policy in POLICIES:
+            name = f"no-syncs-{backend}-{policy}"
+            cases[name] = flags_of(data, folder / name, policy, "adamw", f"--backend.type={backend}", "--save_freq=0")
+    on_cuda = ["--policy.device=cuda", "--deterministic=true"]
+    return launch_cases(folder, request.param, {name: [*flags, *on_cuda] for name, flags in cases.items()})
+
+
+@pytest.mark.parametrize(
+    ("backend", "policy", "recipe"), [(b, *pair) for b in GPU_BACKENDS for pair in combinations_of(b)]
+)
+def test_gpus_give_the_cpus_run(on_gpus, reference, backend, policy, recipe):
+    run = on_gpus / f"{backend}-{policy}-{recipe}"
+    assert_same_run(run, reference(policy, recipe), BOUNDS[recipe])
+    devices = read_json(run / "run.json")["devices"]
+    assert [name.split()[0] for name in devices] == [f"cuda:{index}" for index in range(len(devices))]
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_bf16_stays_near_fp32(on_gpus, reference, backend):
+    assert_near_fp32(on_gpus / f"{backend}-bf16", reference("act", "sgd"))
+
+
+def test_a_plain_step_never_waits_for_the_gpu(on_gpus):
+    """Their last three steps ran under torch.cuda.set_sync_debug_mode("error")."""
+    notes = [read_json(path) for path in on_gpus.glob("no-syncs-*.rank0.json")]
+    assert len(notes) >= 9 and all(each["forbid_syncs"] and len(each["steps"]) == 6 for each in notes)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

@@ -1,8 +1,6 @@
-import os
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 from lerobot_like import load_dataset, make_env
@@ -67,8 +65,7 @@ def test_train_records_once_and_then_reuses(tmp_path, cache, capsys):
     assert len(list((cache / "recordings").iterdir())) == 2
 
 
-@pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="set LEROBOT_PYTHON to a Python that has LeRobot 0.7.1")
-def test_lerobot_reads_the_same_frames(aloha_data, tmp_path):
+def test_lerobot_reads_the_same_frames(aloha_data, tmp_path, lerobot_python):
     rows = [0, 399, 400, 777, 1199]
     script = f"""
 import sys, torch
@@ -77,7 +74,7 @@ dataset = LeRobotDataset("local/recorded", root=sys.argv[1])
 assert len(dataset) == 1200 and "cube" in dataset[0]["task"] and "action" in dataset.meta.stats
 torch.save([dataset[row] for row in {rows}], sys.argv[2])
 """
-    run_apart([os.environ["LEROBOT_PYTHON"], "-c", script, aloha_data, tmp_path / "frames.pt"], HF_HUB_OFFLINE="1")
+    run_apart([lerobot_python, "-c", script, aloha_data, tmp_path / "frames.pt"], HF_HUB_OFFLINE="1")
     dataset = load_dataset(aloha_data)
     for row, theirs in zip(rows, torch.load(tmp_path / "frames.pt", weights_only=True), strict=True):
         ours = dataset[row]

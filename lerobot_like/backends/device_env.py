@@ -1,16 +1,19 @@
 """Where this process is, and how it talks to the others."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
 import torch
+from torch import nn
 
 from lerobot_like.backends import launch
+from lerobot_like.backends.config import BackendConfig, Precision
 from lerobot_like.backends.launch import World
 from lerobot_like.errors import InputError
 
 T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
 
 
 class DeviceEnv:
@@ -19,11 +22,12 @@ class DeviceEnv:
     Every rank must call a collective, in the same order.
     """
 
-    backend = "single"
+    devices_per_process = 1
 
-    def __init__(self, device: torch.device, world: World | None = None) -> None:
+    def __init__(self, device: torch.device, world: World | None = None, config: BackendConfig | None = None) -> None:
         world = world or World()
-        self.device = device
+        self.device, self.config = device, config or BackendConfig("single")
+        self.backend: str = self.config.type
         self.rank, self.world_size = world.rank, world.size
         self.local_rank, self.local_world_size = world.local_rank, world.local_size
 
@@ -35,6 +39,30 @@ class DeviceEnv:
     def gpu(self) -> int | None:
         """This process's CUDA device, if it has one."""
         return self.device.index if self.device.type == "cuda" else None
+
+    def describe(self) -> list[str]:
+        """This process's devices."""
+        return [str(self.device) if self.gpu is None else f"{self.device} ({torch.cuda.get_device_name(self.device)})"]
+
+    def place(self, model: M) -> M:
+        """Move a model to this process's devices, to run it there."""
+        return model.to(self.device)
+
+    def send(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        overlap = self.gpu is not None  # MPS could read the source after it has been freed.
+        return {key: values.to(self.device, non_blocking=overlap) for key, values in batch.items()}
+
+    def to_host(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Tensors of one shape, stacked on the CPU. It waits for the device, once."""
+        return torch.stack(list(tensors)).cpu()
+
+    def deal(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's share of some work, whose results `collect` brings together."""
+        return items[self.rank :: self.world_size]
+
+    def collect(self, results: list[T]) -> list[T]:
+        """All ranks' results, in no set order, on every rank."""
+        return [result for share in self.gather(results) for result in share]
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         return values
@@ -96,6 +124,8 @@ def choose_device(name: str | None, world: World) -> torch.device:
         if world.size > 1:
             raise InputError("processes cannot share an Apple GPU. Use --num_processes=1 or --policy.device=cpu.")
         return torch.device("mps")
+    if name == "xla":
+        raise InputError("--policy.device=xla needs --backend.type=xla. Set that.")
     if name != "cuda" and not (kind == "cuda" and index.isdecimal()):
         raise InputError(f"--policy.device={name} is not valid: it takes cpu, cuda, cuda:N or mps.")
     return torch.device("cuda", cuda_index(int(index) if index else None, world, torch.cuda.device_count()))
@@ -127,3 +157,12 @@ def set_arithmetic(tf32: bool, deterministic: bool) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(deterministic)
+
+
+def check_precision(precision: Precision, device: torch.device) -> None:
+    is_cuda = device.type == "cuda"
+    has_ampere = is_cuda and torch.cuda.get_device_capability(device) >= (8, 0)
+    if precision == "tf32" and not has_ampere:
+        raise InputError(f"--precision=tf32 needs an Ampere or newer NVIDIA GPU, which {device} is not. Use fp32.")
+    if precision == "bf16" and is_cuda and not has_ampere:
+        raise InputError(f"--precision=bf16 needs an Ampere or newer GPU, which {device} is not. Use fp16.")

@@ -1,5 +1,8 @@
 """From a backend's name to its DeviceEnv and Updater. A new backend is added here."""
 
+import dataclasses
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -7,18 +10,40 @@ from lerobot_like.backends import launch
 from lerobot_like.backends.config import BackendConfig
 from lerobot_like.backends.ddp import DdpEnv, DdpUpdater
 from lerobot_like.backends.device_env import DeviceEnv, choose_device
-from lerobot_like.backends.updater import Updater, UpdateRule
+from lerobot_like.backends.local_sgd import LocalSgdUpdater
+from lerobot_like.backends.process_group import GroupEnv
+from lerobot_like.backends.updater import Tensors, Updater, UpdateRule
+from lerobot_like.backends.xla import XlaUpdater, open_xla
+from lerobot_like.backends.zero import Zero3Updater, ZeroEnv, ZeroUpdater
+
+_ENVS = {"single": DeviceEnv, "ddp": DdpEnv, "fsdp": GroupEnv, "deepspeed": ZeroEnv, "local_sgd": GroupEnv}
+_UPDATERS = {
+    "single": Updater,
+    "ddp": DdpUpdater,
+    "deepspeed": ZeroUpdater,
+    "xla": XlaUpdater,
+    "local_sgd": LocalSgdUpdater,
+}
 
 
-def open_devices(config: BackendConfig, device_name: str | None = None) -> DeviceEnv:
+def open_devices(config: BackendConfig | None = None, device: str | None = None) -> DeviceEnv:
     """Join the launcher's world, if there is one. Use the result as a context manager."""
-    world = launch.launched_world() or launch.World()
-    backend = config.resolve(world.size)
-    device = choose_device(device_name, world)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return DdpEnv(device, world, config.timeout_s) if backend == "ddp" else DeviceEnv(device)
+    config, world = config or BackendConfig(), launch.launched_world() or launch.World()
+    backend: Any = config.resolve(world.size)
+    config = dataclasses.replace(config, type=backend)
+    if backend == "xla":
+        return open_xla(config, device)
+    chosen = choose_device(device, world)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    return _ENVS[backend](chosen, world, config)
 
 
-def make_updater(model: nn.Module, devices: DeviceEnv, rule: UpdateRule) -> Updater:
-    return {"single": Updater, "ddp": DdpUpdater}[devices.backend](model, devices, rule)
+def make_updater(model: nn.Module, devices: DeviceEnv, rule: UpdateRule, state: Tensors | None = None) -> Updater:
+    """The Updater of `devices`' backend. With a `state`, it goes on from there."""
+    if devices.backend == "fsdp":
+        from lerobot_like.backends.fsdp import FsdpUpdater  # Its imports take a second.
+
+        return FsdpUpdater(model, devices, rule, state)
+    is_zero3 = devices.backend == "deepspeed" and devices.config.zero_stage == 3
+    return (Zero3Updater if is_zero3 else _UPDATERS[devices.backend])(model, devices, rule, state)

@@ -17,16 +17,6 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _LIFELINE = "LEROBOT_LIKE_LIFELINE_FD"
 _GRACE_S = 10  # For the other ranks to finish, after one has stopped in good order.
 
-# Variables of `accelerate launch`, with the values that ask for nothing, and what to do otherwise.
-_UNSUPPORTED = {
-    "ACCELERATE_USE_FSDP": (("false",), "FSDP, which is not supported. Launch without it"),
-    "ACCELERATE_USE_DEEPSPEED": (("false",), "DeepSpeed, which is not supported. Launch without it"),
-    "ACCELERATE_USE_MEGATRON_LM": (("false",), "Megatron-LM, which is not supported. Launch without it"),
-    "ACCELERATE_DYNAMO_BACKEND": (("no",), "a dynamo backend. Use --compile=true instead"),
-    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": (("1",), "accumulation. Use --micro_batch_size instead"),
-    "ACCELERATE_MIXED_PRECISION": (("no", "bf16", "fp16"), "a precision other than bf16 or fp16. Use one of those"),
-}
-
 
 @dataclass(frozen=True)
 class World:
@@ -46,17 +36,6 @@ def launched_world() -> World | None:
         return World(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
     except ValueError as error:
         raise InputError(f"RANK, WORLD_SIZE and their LOCAL_ forms must be numbers ({error}). Unset them.") from error
-
-
-def check_launcher_settings() -> None:
-    for variable, (harmless, complaint) in _UNSUPPORTED.items():
-        if os.environ.get(variable, harmless[0]).lower() not in harmless:
-            raise InputError(f"the launcher ({variable}={os.environ[variable]}) asks for {complaint}.")
-
-
-def launcher_precision() -> str | None:
-    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    return None if precision == "no" else precision
 
 
 def launcher_wants_cpu() -> bool:

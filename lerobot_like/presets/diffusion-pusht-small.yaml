@@ -1,9 +1,9 @@
 # A small Diffusion Policy for PushT from keypoints, on two CPU cores. Give the demonstrations with --dataset.root.
-steps: 20000
+steps: 15000
 batch_size: 64
 log_freq: 1000
-save_freq: 10000
-eval_freq: 20000
+save_freq: 5000
+eval_freq: 15000
 
 env:
   type: pusht

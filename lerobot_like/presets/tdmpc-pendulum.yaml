@@ -21,10 +21,16 @@ policy:
   latent_dim: 32
   mlp_dim: 128
   q_ensemble_size: 2
-  discount: 0.95
+  discount: 0.97
+  temporal_decay_coeff: 0.8
+  n_action_repeats: 1
+  n_action_steps: 2
+  uncertainty_regularizer_coeff: 0.0  # Online, the unknown is worth a visit.
   n_gaussian_samples: 128
   n_pi_samples: 16
   n_elites: 16
   cem_iterations: 3
   target_model_momentum: 0.99
   optimizer_lr: 1.0e-3
+scheduler:
+  type: cosine

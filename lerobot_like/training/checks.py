@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from lerobot_like import console
-from lerobot_like.backends import launch
+from lerobot_like.backends import deepspeed_config, launch
 from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError, require_extra
 from lerobot_like.features import Feature, camera_keys
@@ -22,17 +22,40 @@ def check_train(config: TrainConfig, n_processes: int) -> None:
     _check_online(config)
     if config.keep_stats and not config.policy.path:
         raise InputError("--keep_stats keeps a saved policy's statistics, but there is none. Set --policy.path.")
-    if config.batch_size % n_processes:
-        below = config.batch_size // n_processes * n_processes
-        sizes = " or ".join(str(size) for size in (below, below + n_processes) if size)
-        raise InputError(f"--batch_size={config.batch_size} cannot be split over {n_processes} processes. Use {sizes}.")
-    config.backend.resolve(n_processes)
+    check_split(config.batch_size, n_processes, "processes")
+    _check_backend(config, n_processes)
     if config.wandb.enable:
         require_extra("wandb", "wandb", "--wandb.enable")
     if config.dataset.is_given:
         config.dataset.folder()
     if config.evaluates:
         config.eval.seeds()
+
+
+def check_split(batch_size: int, parts: int, unit: str) -> None:
+    if batch_size % parts:
+        raise InputError(
+            f"--batch_size={batch_size} cannot be split over {parts} {unit}. Use {_near(batch_size, parts)}."
+        )
+
+
+def _near(number: int, factor: int) -> str:
+    below = number // factor * factor
+    return " or ".join(str(multiple) for multiple in (below, below + factor) if multiple)
+
+
+def _check_backend(config: TrainConfig, n_processes: int) -> None:
+    backend = config.backend
+    if backend.resolve(n_processes) == "deepspeed":
+        deepspeed_config.derive(backend, config.full_optimizer().grad_clip_norm)
+    backend.check_supports(config.precision, config.compile)
+    periods = {"save_freq": config.save_freq, "eval_freq": config.eval_freq if config.evaluates else 0}
+    for name, period in periods.items():
+        if period % backend.steps_in_a_round and period < config.steps:
+            raise InputError(
+                f"--{name}={period} falls between averagings, which come every --backend.sync_every="
+                f"{backend.sync_every} steps. Use {_near(period, backend.sync_every)}."
+            )
 
 
 def _check_online(config: TrainConfig) -> None:

@@ -89,19 +89,18 @@ class Evaluator:
         console.say(f"evaluation: {env.task}, seeds {self._seeds[0]} to {self._seeds[-1]}")
         size = config.batch_size
         batches = [self._seeds[start : start + size] for start in range(0, len(self._seeds), size)]
-        self._my_batches = batches[devices.rank :: devices.world_size]
+        self._my_batches = devices.deal(batches)
         self._simulators = [env.make() for _ in range(max(map(len, self._my_batches), default=0))]
 
     def score(self, policy: Policy) -> Score:
         """Call it on every rank, with a plain copy of the policy. Every rank gets the whole score."""
         started, mine = time.perf_counter(), []
-        policy.to(self._devices.device).eval()
+        self._devices.place(policy).eval()
         with repeatable_kernels(), console.Progress("evaluating", len(self._my_batches), "batches") as progress:
             for seeds in self._my_batches:
-                mine += roll_out(policy, self._simulators, seeds, self._filmed)
+                mine += roll_out(policy, self._devices, self._simulators, seeds, self._filmed)
                 progress.advance()
-        policy.cpu()
-        episodes = [episode for share in self._devices.gather(mine) for episode in share]
+        episodes = self._devices.collect(mine)
         return Score(self._env, sorted(episodes, key=lambda episode: episode.seed), time.perf_counter() - started)
 
 

@@ -20,7 +20,7 @@ class Meter:
     def __init__(self, devices: DeviceEnv, batch_size: int, totals: Totals, enabled: bool) -> None:
         self._devices, self._batch_size, self._totals, self._enabled = devices, batch_size, totals, enabled
         self._names: list[str] = []
-        self._rows: list[torch.Tensor] = []
+        self._scalars: list[torch.Tensor] = []  # Each step's scalars in turn, still on the device.
         self._waits: list[float] = []
         self._since, self._steps_timed = time.perf_counter(), 0
 
@@ -36,20 +36,20 @@ class Meter:
     def add(self, metrics: Batch) -> None:
         if self._enabled:
             self._names = list(metrics)
-            self._rows.append(torch.stack(list(metrics.values())))
+            self._scalars.extend(metrics.values())
             self._steps_timed += 1
 
     def totals(self) -> Totals:
         """All that has not been logged yet, over all ranks. A checkpoint keeps it. Call it on every rank."""
-        if self._rows:
-            rows = torch.stack(self._rows)
+        if self._scalars:
+            rows = self._devices.to_host(self._scalars).view(-1, len(self._names))
             rows = torch.cat([rows, rows.new_tensor(self._waits)[:, None]], dim=1)
             for row in self._devices.mean(rows).tolist():
                 for name, value in zip([*self._names, "data_wait_s"], row, strict=True):
                     total = self._totals.setdefault(name, [0.0, 0])
                     if math.isfinite(value):  # A step that fp16's scaler skips has no gradient norm.
                         total[:] = total[0] + value, total[1] + 1
-            self._rows, self._waits = [], []
+            self._scalars, self._waits = [], []
         return self._totals
 
     def take_means(self) -> dict[str, float | None]:

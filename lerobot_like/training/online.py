@@ -57,7 +57,7 @@ class Experience:
         since_start = step - 1 - online.offline_steps
         has_random_ones = step == 1 and self._played
         if since_start >= 0 and since_start % online.steps_between_rollouts == 0 and not has_random_ones:
-            policy = current_policy().to(self._devices.device).eval()
+            policy = self._devices.place(current_policy()).eval()
             with repeatable_kernels():
                 self._play(policy, online.n_episodes)
 
@@ -78,13 +78,12 @@ class Experience:
         first = seeding.derived_seed(self._config.seed, seeding.Stream.EXPLORATION) + self._played
         seeds = [ONLINE_SEEDS[(first + index) % len(ONLINE_SEEDS)] for index in range(n_episodes)]
         size, devices = len(self._simulators), self._devices
-        mine: dict[int, Arrays] = {}
-        for start in range(0, n_episodes, size)[devices.rank :: devices.world_size]:
+        mine: list[tuple[int, Arrays]] = []
+        for start in devices.deal(range(0, n_episodes, size)):
             batch = seeds[start : start + size]
-            episodes = play(policy, self._config.policy, self._simulators, batch, self._online.action_noise)
-            mine |= enumerate(episodes, start)
-        played = {index: episode for share in devices.gather(mine) for index, episode in share.items()}
-        for _, episode in sorted(played.items()):
+            episodes = play(policy, devices, self._config.policy, self._simulators, batch, self._online.action_noise)
+            mine += enumerate(episodes, start)
+        for _, episode in sorted(devices.collect(mine), key=lambda numbered: numbered[0]):
             if len(episode[ACTION]) > 1:  # The physics may have diverged at once.
                 self.buffer.add(episode)
                 self._returns.append(float(episode[REWARD].sum()))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lerobot_like import seeding
+from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.envs.simulator import Outcome, Simulator, UnstableSimulation
 from lerobot_like.features import ACTION, REWARD, TERMINAL, Arrays, Batch, renamed
 from lerobot_like.pictures import resize_levels
@@ -110,17 +111,24 @@ class _KeptEpisode(_Episode):
         return row | {ACTION: no_action, REWARD: np.float32(0), TERMINAL: np.False_}
 
 
-def roll_out(policy: Policy, simulators: list[Simulator], seeds: range, filmed: range) -> list[EpisodeResult]:
+def roll_out(
+    policy: Policy, devices: DeviceEnv, simulators: list[Simulator], seeds: range, filmed: range
+) -> list[EpisodeResult]:
     episodes = [_Episode(simulator, seed, seed in filmed) for simulator, seed in zip(simulators, seeds, strict=False)]
     policy.reset(seeds)
     for step in range(simulators[0].config.time_limit):
-        if not _advance(episodes, step, _choose(policy, episodes)):
+        if not _advance(episodes, step, _choose(policy, devices, episodes)):
             break
     return [episode.finish() for episode in episodes]
 
 
 def play(
-    policy: Policy | None, config: PolicyConfig, simulators: list[Simulator], seeds: Sequence[int], noise: float
+    policy: Policy | None,
+    devices: DeviceEnv,
+    config: PolicyConfig,
+    simulators: list[Simulator],
+    seeds: Sequence[int],
+    noise: float,
 ) -> list[Arrays]:
     """Episodes for a replay buffer. With no policy, actions are uniform. `noise` is in normalised units."""
     episodes = [_KeptEpisode(simulator, seed, config) for simulator, seed in zip(simulators, seeds, strict=False)]
@@ -130,7 +138,9 @@ def play(
         deviation = noise * policy.normalizer.centre_and_spread(ACTION)[1].cpu().numpy()
     for step in range(simulators[0].config.time_limit):
         if policy:
-            actions = _choose(policy, episodes) + [episode.generator.normal(0, deviation) for episode in episodes]
+            actions = _choose(policy, devices, episodes) + [
+                episode.generator.normal(0, deviation) for episode in episodes
+            ]
         else:
             actions = np.stack([episode.generator.uniform(box.low, box.high) for episode in episodes])
         if not _advance(episodes, step, actions.clip(box.low, box.high).astype(np.float32)):
@@ -138,9 +148,9 @@ def play(
     return [episode.columns() for episode in episodes]
 
 
-def _choose(policy: Policy, episodes: Sequence[_Episode]) -> np.ndarray:
+def _choose(policy: Policy, devices: DeviceEnv, episodes: Sequence[_Episode]) -> np.ndarray:
     observation = _as_batch([episode.observe() for episode in episodes]) if policy.needs_observation else {}
-    return policy.select_action(observation).cpu().numpy()
+    return devices.to_host([policy.select_action(observation)])[0].numpy()
 
 
 def _advance(episodes: Sequence[_Episode], step: int, actions: np.ndarray) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from lerobot_like import files
-from lerobot_like.backends import launch
+from lerobot_like.backends.config import BackendConfig
+from lerobot_like.backends.launcher_settings import launcher_flags
 from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError, first_line
 from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of, find_policy, is_lerobots, read_policy_settings
@@ -68,18 +69,20 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
     asked = merge(preset, file, flags)
     basics = build(TrainConfig, {key: asked[key] for key in ("resume", "output_dir") if key in asked})
     start, output_dir = _find_start(basics, config_path, names_output_dir="output_dir" in flags)
+    flags = _with_launchers(flags, asked=flags if start.checkpoint else asked)
+    asked = merge(preset, file, flags)
 
     if start.checkpoint:
         if is_lerobots(start.checkpoint / POLICY_FOLDER):
             raise InputError(f"{start.checkpoint} is LeRobot's, so it cannot be resumed. Train on with --policy.path.")
         saved = _read_config(start.checkpoint / POLICY_FOLDER / TRAIN_CONFIG_FILE)
-        if "type" not in _group(flags, "backend") and _group(merge(saved, asked), "backend").get("type") == "single":
-            flags = merge({"backend": {"type": "auto"}}, flags)  # The same on one process, and allows more.
+        if file == saved:
+            file = {}
         if _group(saved, "policy").get("path"):  # That policy's settings overrode the preset's.
             preset.pop("policy", None)
         if "repo_id" in _group(flags, "dataset"):
             flags = merge({"dataset": {"root": _group(asked, "dataset").get("root")}}, flags)
-        config = build(TrainConfig, merge(saved, preset, file, flags))
+        config = build(TrainConfig, merge(_carried_over(saved, merge(preset, file, flags)), preset, file, flags))
         _refuse_another_recipe(build(TrainConfig, saved), config)
     elif parent := _policy_folder(asked):
         config = build(TrainConfig, merge(preset, _from_policy(parent, with_env=False), file, flags))
@@ -91,7 +94,8 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
     config.output_dir = output_dir
     if not start.checkpoint:  # A train_config.json that only serves as a recipe may speak of other data.
         config.recorded_env = None
-    _follow_launcher(config, was_asked="precision" in flags or (not start.checkpoint and "precision" in asked))
+    if config.backend.type in ("single", "xla") and "num_processes" not in merge(file, flags):
+        config.num_processes = 1  # Not a preset's or a checkpoint's.
     return config, start
 
 
@@ -256,11 +260,26 @@ def _flatten(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def _follow_launcher(config: TrainConfig, was_asked: bool) -> None:
-    launch.check_launcher_settings()
-    if precision := launch.launcher_precision():
-        if was_asked and precision != config.precision:
-            raise InputError(
-                f"the launcher asks for {precision}, but --precision={config.precision}. Drop one of the two."
-            )
-        config.precision = precision  # type: ignore[assignment]
+def _with_launchers(flags: Values, asked: Values) -> Values:
+    """The launcher's settings count as flags, and must not contradict what the user `asked` for."""
+    stated = dict(_flatten(asked))
+    for flag, value in launcher_flags().items():
+        group, _, name = flag.rpartition(".")
+        layer = {group: {name: value}} if group else {name: value}
+        if stated.get(flag, "auto") != "auto":
+            mine = {group: {name: stated[flag]}} if group else {name: stated[flag]}
+            if build(TrainConfig, mine) != build(TrainConfig, layer):
+                raise InputError(f"the launcher asks for {value}, but --{flag}={stated[flag]}. Drop one of the two.")
+        flags = merge(flags, layer)
+    return flags
+
+
+def _carried_over(saved: Values, asked: Values) -> Values:
+    """A checkpoint's settings, less those that only made sense for a backend that it now leaves."""
+    before, now = _group(saved, "backend").get("type"), _group(asked, "backend").get("type")
+    if now is None and before == "single":
+        now = "auto"  # The same on one process, and allows more.
+    if now in (None, before):
+        return saved
+    backend = {"type": now, "timeout_s": _group(saved, "backend").get("timeout_s", BackendConfig.timeout_s)}
+    return saved | {"backend": backend}

@@ -7,8 +7,6 @@ import shlex
 import sys
 from typing import IO, Any, Self
 
-import torch
-
 from lerobot_like import console, files
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.backends.updater import Updater
@@ -43,7 +41,7 @@ class Tracker:
         self._wandb: WandbLog | None = None
         self._lock: IO[str] | None = None
         self._wandb_run_id = start.wandb_run_id
-        self._device_names = devices.gather(_describe(devices.device))
+        self._device_names = [name for names in devices.gather(devices.describe()) for name in names]
         devices.on_main(self._open)
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
@@ -59,7 +57,7 @@ class Tracker:
             self._wandb.log(step, "train", metrics, [])
 
     def save(self, step: int, unlogged_totals: Totals) -> None:
-        weights, state = self._updater.weights(), self._updater.state()
+        weights, state = self._updater.weights(self._devices.is_main), self._updater.state(self._devices.is_main)
         if self._devices.is_main:
             progress = Progress(
                 step,
@@ -111,6 +109,7 @@ class Tracker:
         self._run.write_info(
             {
                 "backend": self._devices.backend,
+                "backend_options": self._devices.config.own_options(),
                 "world_size": self._devices.world_size,
                 "state_bytes_per_rank": self._updater.state_bytes(),
                 "devices": self._device_names,
@@ -121,10 +120,6 @@ class Tracker:
                 "command": shlex.join(sys.orig_argv),
             }
         )
-
-
-def _describe(device: torch.device) -> str:
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
 def _versions() -> dict[str, str]:

@@ -7,9 +7,9 @@ import functools
 import torch
 
 from lerobot_like import console, seeding
-from lerobot_like.backends.device_env import DeviceEnv, set_arithmetic
+from lerobot_like.backends.device_env import DeviceEnv, check_precision, set_arithmetic
 from lerobot_like.backends.factory import make_updater, open_devices
-from lerobot_like.backends.updater import UpdateRule, check_precision
+from lerobot_like.backends.updater import UpdateRule
 from lerobot_like.datasets.dataset import Dataset
 from lerobot_like.errors import InputError
 from lerobot_like.policies.locate import POLICY_FOLDER
@@ -38,6 +38,9 @@ def train(config: TrainConfig, start: Start) -> None:
 def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
     """Call it on every rank. It fills in what `config` left open."""
     check_precision(config.precision, devices.device)
+    checks.check_split(config.batch_size, devices.world_size * devices.devices_per_process, "devices")
+    if len(set(devices.gather(start.checkpoint and start.checkpoint.name))) > 1:
+        raise InputError("the hosts do not see the same newest checkpoint. Put --output_dir on a disk that they share.")
     config.output_dir = config.output_dir or devices.on_main(
         lambda: default_output_dir("train", config.job_name or "run")
     )
@@ -56,13 +59,14 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         dataset.fill_cache(config.policy.input_features, devices.local_rank, devices.local_world_size)
 
     plain_copy = copy.deepcopy(policy) if evaluator or experience else policy
-    updater = make_updater(policy, devices, _update_rule(config))
-    if start.checkpoint:
-        updater.restore(checkpoints.read_updater_state(start.checkpoint))
+    state = checkpoints.read_updater_state(start.checkpoint) if start.checkpoint else None
+    updater = make_updater(policy, devices, _update_rule(config), state)
+    del state
 
     def current_policy() -> Policy:
         plain_copy.load_state_dict(updater.weights())
-        return plain_copy
+        # What goes to an accelerator is a further copy, whose memory there is freed after use.
+        return plain_copy if devices.device.type == "cpu" else copy.deepcopy(plain_copy)
 
     def evaluate() -> Score:
         assert evaluator is not None
@@ -89,16 +93,18 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
 
 
 def _announce(config: TrainConfig, devices: DeviceEnv) -> None:
-    share = config.batch_size // devices.world_size
+    n_devices = devices.world_size * devices.devices_per_process
+    share = config.batch_size // n_devices
     piece = min(share, config.micro_batch_size or share)
     processes = f"{devices.world_size} process" + "es" * (devices.world_size > 1)
-    console.say(f"backend {devices.backend}: {processes} on {devices.device.type}, in {config.precision}")
+    options = "".join(f", {name}={value}" for name, value in devices.config.own_options().items() if value)
+    console.say(f"backend {devices.backend}{options}: {processes} on {devices.device.type}, in {config.precision}")
     console.say(
-        f"global batch {config.batch_size} = {processes} x {share} samples"
-        + (f", in passes of at most {piece}" if piece < share else "")
+        f"global batch {config.batch_size} = {processes if n_devices == devices.world_size else f'{n_devices} devices'}"
+        f" x {share} samples" + (f", in passes of at most {piece}" if piece < share else "")
     )
     on_cpu = devices.device.type == "cpu"
-    checks.warn_of_little_work(config.batch_size, devices.world_size, devices.local_world_size, on_cpu)
+    checks.warn_of_little_work(config.batch_size, n_devices, devices.local_world_size, on_cpu)
 
 
 def _policy_and_data(
@@ -159,7 +165,7 @@ def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset | None,
         )
     console.say(f"resuming after step {progress.step} of {config.steps}, from {start.checkpoint}")
     if progress.world_size != devices.world_size:
-        console.say(f"it was saved by {progress.world_size} processes; only rounding and dropout's masks will differ")
+        console.say(f"it was saved by {progress.world_size} processes, so the run will not be the same bit for bit")
     schedule = config.schedule()
     if progress.steps != config.steps and schedule.type != "constant" and not schedule.num_decay_steps:
         console.warn(

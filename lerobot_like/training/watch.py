@@ -12,7 +12,9 @@ from lerobot_like.backends.launch import STOP_SIGNALS
 from lerobot_like.errors import RunError, Stopped
 from lerobot_like.features import Batch
 
-POLL_EVERY = 10  # Steps. A poll is one small all-reduce and one read from the device.
+POLL_EVERY = (
+    10  # Steps, and then up to local SGD's next averaging. A poll is one small all-reduce and one read from the device.
+)
 
 _NEVER = 2**62
 _SAME_KEYPRESS_S = 1.0  # One Ctrl-C can arrive twice: from the terminal, and from a launcher.
@@ -22,19 +24,22 @@ class Watch:
     def __init__(self, devices: DeviceEnv, gradients_may_overflow: bool) -> None:
         self._devices = devices
         self._watched = ["loss"] if gradients_may_overflow else ["loss", "grad_norm"]
-        self._first_bad_step = torch.tensor(_NEVER, device=devices.device)
+        self._unread: dict[int, list[torch.Tensor]] = {}
         self._signal, self._signalled_at = 0, 0.0
 
     def note(self, step: int, metrics: Batch) -> None:
-        is_sound = torch.stack([metrics[name] for name in self._watched]).isfinite().all()
-        self._first_bad_step = self._first_bad_step.where(is_sound, self._first_bad_step.clamp(max=step))
+        self._unread[step] = [metrics[name] for name in self._watched]
 
     def poll(self, step: int, force: bool) -> int:
         """The number of the signal that any rank has received, or 0. Raises if any has diverged."""
         is_alone_and_asked = self._devices.world_size == 1 and self._signal
-        if not (force or step % POLL_EVERY == 0 or is_alone_and_asked):
+        is_due = len(self._unread) >= POLL_EVERY or is_alone_and_asked
+        if not (force or (is_due and step % self._devices.config.steps_in_a_round == 0)):
             return 0
-        news = torch.stack([torch.full_like(self._first_bad_step, self._signal), -self._first_bad_step])
+        unread, self._unread = self._unread, {}
+        scalars = self._devices.to_host([scalar for row in unread.values() for scalar in row]).view(len(unread), -1)
+        bad_steps = [each for each, row in zip(unread, scalars, strict=True) if not row.isfinite().all()]
+        news = torch.tensor([self._signal, -min(bad_steps, default=_NEVER)])
         signal_number, negated_step = self._devices.max(news).tolist()
         if -negated_step != _NEVER:
             raise RunError(

@@ -1,0 +1,80 @@
+"""Several processes joined by torch.distributed: NCCL between GPUs, gloo between CPUs."""
+
+import os
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lerobot_like.backends import launch
+from lerobot_like.backends.config import BackendConfig
+from lerobot_like.backends.device_env import DeviceEnv
+from lerobot_like.backends.launch import World
+from lerobot_like.errors import InputError
+
+T = TypeVar("T")
+
+
+class GroupEnv(DeviceEnv):
+    def __init__(self, device: torch.device, world: World, config: BackendConfig) -> None:
+        super().__init__(device, world, config)
+        self._joined_here = not dist.is_initialized()  # A user's own script may have joined already.
+        self._join(timedelta(seconds=config.timeout_s))
+
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        return self._reduce(values, dist.ReduceOp.SUM) / self.world_size
+
+    def max(self, values: torch.Tensor) -> torch.Tensor:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def barrier(self) -> None:
+        dist.barrier(device_ids=None if self.gpu is None else [self.gpu])
+
+    def close(self) -> None:
+        if self._joined_here and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _join(self, timeout: timedelta) -> None:
+        if self.device.type == "mps":
+            raise InputError(f"{self.backend} cannot run on an Apple GPU. Use --backend.type=single or the CPU.")
+        if self.gpu not in (None, self.local_rank):
+            raise InputError(f"{self.backend} cannot be moved to {self.device}. Use CUDA_VISIBLE_DEVICES instead.")
+        if launch.launched_world() is None:  # A world of one still forms a real process group.
+            os.environ.update(launch.rank_variables(1)[0])
+        os.environ.setdefault("LOCAL_RANK", str(self.local_rank))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, launch.usable_cores() // self.local_world_size)))
+        if self.gpu is None:
+            if os.environ["OMP_NUM_THREADS"].isdecimal():
+                torch.set_num_threads(max(1, int(os.environ["OMP_NUM_THREADS"])))
+            if self.world_size > 1:
+                _let_threads_finish_their_turn()
+        elif "RTX 40" in torch.cuda.get_device_name(self.device):  # Between these, NCCL's fast paths hang.
+            os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        if self._joined_here:
+            dist.init_process_group("gloo" if self.gpu is None else "nccl", timeout=timeout)
+
+    def _reduce(self, values: torch.Tensor, operation: dist.ReduceOp.RedOpType) -> torch.Tensor:
+        values = values.to("cpu" if self.gpu is None else self.device, copy=True)
+        dist.all_reduce(values, operation)
+        return values
+
+
+def _let_threads_finish_their_turn() -> None:
+    """With every core busy, gloo's threads keep pre-empting each other, which triples an all-reduce's time."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # Some sandboxes forbid it, and then only speed is lost.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
