@@ -34,7 +34,7 @@ TINY_DIFFUSION = {
     "vision_backbone": "light",
     "crop_shape": [14, 20],
     "spatial_softmax_num_keypoints": 4,
-    "down_dims": [8, 16],
+    "down_dims": [16, 24],
     "n_groups": 2,
     "diffusion_step_embed_dim": 8,
     "horizon": 8,

@@ -18,11 +18,12 @@ from lerobot_like.errors import InputError
 class FsdpUpdater(Updater):
     def _place(self, model: nn.Module) -> nn.Module:
         """From the CPU, a block at a time, so the whole model is never on one device."""
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format)
         mesh = self._mesh()
         for block in blocks(model):
             if self._devices.config.activation_checkpointing:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+            block.register_forward_hook(_own_memory)
             fully_shard(block, mesh=mesh)
         fully_shard(model, mesh=mesh, reshard_after_forward=False)  # The backward pass needs it at once.
         return model
@@ -53,3 +54,8 @@ class FsdpUpdater(Updater):
 
     def _held_bytes(self, piece: Tensor) -> int:
         return super()._held_bytes(piece.to_local() if isinstance(piece, DTensor) else piece)
+
+
+def _own_memory(block: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP hooks into a block's output. On a view, an in-place operation would drop the hook without a word."""
+    return output.clone() if isinstance(output, Tensor) and output._is_view() else output

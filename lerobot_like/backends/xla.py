@@ -72,7 +72,7 @@ class XlaEnv(DeviceEnv):
         return [f"xla ({name})" for name in torch_xla._XLAC._xla_get_runtime_devices()]
 
     def place(self, model: M) -> M:
-        model.to(memory_format=torch.contiguous_format).to(self.device)  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format).to(self.device)
         for parameter in model.parameters():  # Nothing reaches a device before it is marked or used.
             self.shard(parameter)
         return model

@@ -57,7 +57,7 @@ class ZeroUpdater(Updater):
     _wrapped: Any
 
     def _place(self, model: nn.Module) -> nn.Module:
-        return model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return model.to(memory_format=torch.contiguous_format)
 
     def _wrap(self, model: nn.Module) -> nn.Module:
         import deepspeed

@@ -65,7 +65,8 @@ def inspect(config: GymConfig) -> Layout:
             parts.setdefault(_key(way, space), []).append((way, space))
         features = {key: _feature(key, each) for key, each in parts.items()}
         features[ACTION] = Feature("ACTION", (spaces.flatdim(actions),))
-        return Layout(parts, features, time_limit, max(1, round(env.metadata.get("render_fps") or _DEFAULT_FPS)))
+        fps = max(1, round(env.metadata.get("render_fps") or _DEFAULT_FPS))
+    return Layout(parts, features, time_limit, fps)
 
 
 def try_rendering(config: GymConfig) -> None:

@@ -134,7 +134,8 @@ def _weights(policy: Policy) -> Batch:
 
 def _stats(policy: Policy, keys: dict[str, str], to_divide_by: bool) -> Batch:
     """Statistics under which LeRobot's arithmetic gives our results, for constant columns too."""
-    normalizer, stats = policy.normalizer, {}
+    normalizer = policy.normalizer
+    stats: Batch = {}
     for key, mode in normalizer.modes.items():
         values = normalizer.stats(key)
         if to_divide_by and mode != "IDENTITY" and policy.config.normalization_eps is None:
