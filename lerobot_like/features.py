@@ -18,14 +18,15 @@ DONE = "next.done"
 SUCCESS = "next.success"
 TERMINAL = "next.terminal"  # No reward can follow. Unlike DONE, it is false at a time limit.
 IMAGE = "observation.image"  # The camera, where there is only one.
+BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 FeatureType = Literal["VISUAL", "STATE", "ENV", "ACTION"]
 
-Arrays: TypeAlias = "dict[str, np.ndarray]"
-Batch: TypeAlias = "dict[str, torch.Tensor]"
+Arrays: TypeAlias = dict[str, "np.ndarray"]
+Batch: TypeAlias = dict[str, "torch.Tensor"]
 # Key -> "mean", "std", "min", "max" or a quantile such as "q01" -> one value per column.
 # For images that is (3, 1, 1), on a 0..1 scale.
-Stats: TypeAlias = "dict[str, dict[str, np.ndarray]]"
+Stats: TypeAlias = dict[str, Arrays]
 # Key -> the rows that a sample holds, counted from its own. None is its own row alone, with no time axis.
 Windows: TypeAlias = Mapping[str, range | None]
 
@@ -45,6 +46,11 @@ class Feature:
         if self.type == "VISUAL":
             return "x".join(map(str, self.shape[1:]))
         return "size " + "x".join(map(str, self.shape))
+
+
+def is_feature(key: str) -> bool:
+    """Whether a numeric column is something to observe or to predict."""
+    return key == ACTION or key.startswith("observation.")
 
 
 def camera_keys(features: Mapping[str, Feature]) -> list[str]:

@@ -15,6 +15,8 @@ class Stream(IntEnum):
     ACTING = 5  # A policy's sampling in one episode, from that episode's seed.
     REPLAY = 6
     EXPLORATION = 7
+    STREAM = 8
+    AUGMENTATION = 9
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -152,6 +152,8 @@ def _convert(hint: Any, raw: Any, flag: str) -> Any:
         return None
     if group := group_of(hint):
         return build(group, raw, f"{flag}.")
+    if options[:2] == (str, list[str]) and (isinstance(raw, list) or str(raw).startswith("[")):  # One, or several.
+        return _convert(options[1], raw, flag)
     if options[0] in (str, Path):
         if not isinstance(raw, str | int | float | Path) or raw == "" or "\0" in str(raw):
             raise ValueError(raw)

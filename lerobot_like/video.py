@@ -1,26 +1,31 @@
 """Encoding frames as H.264 in memory, so that any rank can encode and only one writes."""
 
 import io
+from fractions import Fraction
 from typing import Self
 
 import av
 import numpy as np
 
 
+def exact_rate(fps: float) -> Fraction:
+    return Fraction(fps).limit_denominator(1001)
+
+
 class VideoEncoder:
     """Takes (height, width, 3) uint8 frames one by one, and gives the bytes of an mp4 file."""
 
-    def __init__(self, fps: int, pixel_format: str, options: dict[str, str]) -> None:
+    def __init__(self, fps: float, pixel_format: str, options: dict[str, str]) -> None:
         self._file = io.BytesIO()
         self._container = av.open(self._file, "w", format="mp4")
         # The same frames must give the same file. With threads, or its macroblock tree, x264's output varies.
         repeatable = {"x264-params": "threads=1:mbtree=0:cpu-independent=1"}
-        self._stream = self._container.add_stream("libx264", rate=fps, options=options | repeatable)
+        self._stream = self._container.add_stream("libx264", rate=exact_rate(fps), options=options | repeatable)
         self._stream.pix_fmt = pixel_format
         self._count = 0
 
     @classmethod
-    def for_dataset(cls, fps: int) -> Self:
+    def for_dataset(cls, fps: float) -> Self:
         """Nearly lossless, at any size, with a keyframe near every row.
 
         Colour keeps its full resolution: in a small picture an object is only a few pixels wide.

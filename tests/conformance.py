@@ -82,7 +82,7 @@ def cases_of(data, folder, backend, micro_batch_size=4):
 
 def launch_cases(folder, n_processes, cases, **variables):
     """In one launch, since starting processes is slow."""
-    plan = folder / f"plan{len(list(folder.glob('plan*')))}.json"
+    plan = folder / f"plan-{next(iter(cases))}.json"
     plan.write_text(json.dumps(cases))
     arguments = [str(REPOSITORY / "tests/many_runs.py"), str(plan)]
     if n_processes == 1:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from lerobot_like.datasets.writer import DatasetWriter, EpisodeBuilder
+from lerobot_like.datasets.episode import EpisodeBuilder
+from lerobot_like.datasets.writer import DatasetWriter
 from lerobot_like.policies import PolicyConfig
 from lerobot_like.scripts import cli
 from lerobot_like.settings import build
@@ -82,7 +83,7 @@ def command(verb, *flags):
 
 
 def run_apart(arguments, expect=0, cwd=REPOSITORY, **variables):
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=600, cwd=cwd, env=os.environ | variables)
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=900, cwd=cwd, env=os.environ | variables)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
 

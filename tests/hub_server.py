@@ -1,4 +1,7 @@
-"""The part of the Hugging Face hub's HTTP API that downloads use, over folders named TYPE/OWNER/NAME/REVISION."""
+"""The part of the Hugging Face hub's HTTP API that downloads use, over folders named TYPE/OWNER/NAME/REVISION.
+
+And likewise of S3's.
+"""
 
 import hashlib
 import json
@@ -70,10 +73,32 @@ def entry(path, folder):
     return {"type": "file", "path": name, "oid": digest(path.read_bytes()), "size": path.stat().st_size}
 
 
+class S3Handler(Handler):
+    """Listing and ranged reading, over a folder for each bucket."""
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        path, query = self.server.root / unquote(url.path).strip("/"), parse_qs(url.query)
+        if "list-type" in query and path.is_dir():
+            names = {str(file.relative_to(path)): file.stat().st_size for file in path.rglob("*") if file.is_file()}
+            prefix = query.get("prefix", [""])[0]
+            items = [
+                f"<Contents><Key>{n}</Key><Size>{size}</Size></Contents>"
+                for n, size in names.items()
+                if n.startswith(prefix)
+            ]
+            return self.answer(200, f"<ListBucketResult>{''.join(items)}</ListBucketResult>".encode())
+        if path.is_file():
+            return self.send_file(path, self.server.root, "")
+        return self.answer(404, b"<Error><Code>NoSuchBucket</Code><Message>No such bucket</Message></Error>")
+
+    do_HEAD = do_GET
+
+
 @contextmanager
-def serve(root):
+def serve(root, handler=Handler):
     """The server has `root`, `url`, and the list of the files `fetched`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.root, server.url, server.fetched = root, f"http://127.0.0.1:{server.server_port}", []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

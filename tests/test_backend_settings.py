@@ -32,6 +32,8 @@ FSDP, DEEPSPEED = {"ACCELERATE_USE_FSDP": "true"}, {"ACCELERATE_USE_DEEPSPEED": 
         ("", FSDP | {"FSDP_SHARDING_STRATEGY": "NO_SHARD"}, "FSDP_SHARDING_STRATEGY"),
         ("", DEEPSPEED | {"ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "nvme"}, "nvme"),
         ("--optimizer.grad_clip_norm=3", DEEPSPEED | {"ACCELERATE_GRADIENT_CLIPPING": "1.0"}, "grad_clip_norm=3"),
+        ("", DEEPSPEED | {"ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, "Offloading takes"),
+        ("--backend.hybrid=true", FSDP | {"FSDP_SHARDING_STRATEGY": "FULL_SHARD"}, "--backend.hybrid"),
         ("--precision=fp32", {"ACCELERATE_MIXED_PRECISION": "bf16"}, "the launcher asks for bf16"),
         ("", {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}, "--micro_batch_size"),
     ],
@@ -76,6 +78,7 @@ def test_a_users_deepspeed_config_adds_to_ours(tmp_path):
         ({"gradient_clipping": 1}, "--optimizer.grad_clip_norm"),
         ({"bf16": {"enabled": True}}, "--precision"),
         ({"optimizer": {"type": "Lamb"}}, "--optimizer"),
+        ({"zero_optimisation": {}}, "Did you mean zero_optimization"),
         ({"train_batch_size": 64}, "--batch_size"),
     ],
 )

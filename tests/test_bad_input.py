@@ -51,7 +51,7 @@ CASES = [
     (f"{TOY} --dataset.episodes=[0,", "brackets"),
     (TRAIN, "nothing to train on"),
     (f"{TRAIN} --dataset.root=absent", "no dataset folder at absent"),
-    (f"{TRAIN} --dataset.root=run", "not a LeRobot dataset"),
+    (f"{TRAIN} --dataset.root=run", "not a dataset in any known format"),
     (f"{TRAIN} --dataset.repo_id=team/absent", "hf download"),
     (f"{TRAIN} --dataset.root=nan", "NaN or infinite value in episode 0"),
     (f"{TRAIN} --dataset.root=aloha --policy.path=run", "expects observation.images.front, but the dataset gives only"),

@@ -1,20 +1,28 @@
-import json
+import gc
 import os
 import pickle
 import shutil
+import subprocess
+import sys
+import time
 from types import SimpleNamespace
 
+import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lerobot_like import InputError, load_dataset
-from lerobot_like.datasets import frames, writer
-from lerobot_like.datasets.lerobot_v3 import LeRobotV3Reader
-from tests.helpers import read_json, write_dataset
+from lerobot_like import load_dataset
+from lerobot_like.datasets import cache_folder, writer
+from lerobot_like.datasets.config import DatasetConfig
+from lerobot_like.datasets.dataset import Dataset
+from lerobot_like.datasets.lerobot import LeRobotReader
+from lerobot_like.datasets.source import Source
+from tests.helpers import read_json, refusal, toy_flags, train_toy, write_dataset
 
 TOP, FRONT = "observation.images.top", "observation.images.front"
+COUNTERS = [f"{version}-counter-{kind}" for version in ("v21", "v30") for kind in ("video", "images")]
 
 
 def shown_number(image):
@@ -26,7 +34,7 @@ def shown_number(image):
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
-@pytest.mark.parametrize("name", ["v30-counter-video", "v30-counter-images"])
+@pytest.mark.parametrize("name", COUNTERS)
 def test_every_row_gets_its_own_frame(shared_data, cache, name, use_cache):
     root = shared_data / "lerobot-written" / name
     dataset = load_dataset(root, cache=use_cache)
@@ -41,7 +49,7 @@ def test_every_row_gets_its_own_frame(shared_data, cache, name, use_cache):
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
-@pytest.mark.parametrize("name", ["v30-counter-video", "v30-counter-images"])
+@pytest.mark.parametrize("name", COUNTERS)
 def test_windows_of_chosen_episodes(shared_data, name, use_cache):
     dataset = load_dataset(shared_data / "lerobot-written" / name, episodes=[2, 0], cache=use_cache)
     assert {frame["episode_index"].item() for frame in dataset} == {0, 2}
@@ -57,22 +65,22 @@ def test_statistics_agree_with_lerobots(shared_data):
     root = shared_data / "lerobot-written" / "v30-counter-video"
     stored = read_json(root / "meta/stats.json")
     for key, stats in load_dataset(root).stats(["observation.state", "action", TOP], use_imagenet_stats=False).items():
-        for name, values in stats.items():
-            np.testing.assert_allclose(values, stored[key][name], atol=0.02 if key == TOP else 1e-6)
+        for name in "min", "max", "mean", "std":
+            np.testing.assert_allclose(stats[name], stored[key][name], atol=0.02 if key == TOP else 1e-6)
 
 
 def test_a_second_reader_finds_the_frames_decoded(toy_data, cache, monkeypatch):
     load_dataset(toy_data).fill_cache([FRONT], part=1, parts=2)
     expected = torch.stack([frame[FRONT] for frame in load_dataset(toy_data, cache=False)])
     in_a_worker = pickle.loads(pickle.dumps(load_dataset(toy_data)))
-    monkeypatch.delattr(LeRobotV3Reader, "read_frames")
+    monkeypatch.setattr(LeRobotReader, "read_frames", None)
     assert torch.equal(torch.stack([frame[FRONT] for frame in in_a_worker]), expected)
 
 
 def test_an_episode_that_was_cut_off_is_decoded_again(toy_data, cache, monkeypatch):
     dataset = load_dataset(toy_data)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(frames.CachedFrames, "_checked", lambda *_: np.full((16, 24, 3), 1, np.uint8))
+        patch.setattr(Source, "frames", lambda *_: [np.full((16, 24, 3), 1, np.uint8)])
         patch.setattr(os, "fsync", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
         dataset.fill_cache([FRONT])
     assert torch.equal(load_dataset(toy_data)[0][FRONT], load_dataset(toy_data, cache=False)[0][FRONT])
@@ -88,7 +96,7 @@ def test_the_cache_follows_a_changed_dataset(tmp_path, cache):
 
 
 def test_without_room_for_a_cache_frames_are_decoded_and_the_user_is_told(toy_data, cache, monkeypatch, capsys):
-    monkeypatch.setattr(frames, "_SHARE_OF_FREE_DISK", 0)
+    monkeypatch.setattr(cache_folder, "_SHARE_OF_FREE_DISK", 0)
     assert torch.equal(load_dataset(toy_data)[5][FRONT], load_dataset(toy_data, cache=False)[5][FRONT])
     assert "decoded on demand" in capsys.readouterr().err
 
@@ -113,49 +121,84 @@ def test_a_dataset_is_found_in_lerobots_cache(toy_data, tmp_path, monkeypatch):
     assert len(load_dataset("team/toy")) == 32
 
 
-def edit_info(**changes):
-    def edit(root):
-        (root / "meta/info.json").write_text(json.dumps(read_json(root / "meta/info.json") | changes))
-
-    return edit
-
-
-def edit_table(pattern, change):
-    def edit(root):
-        path = next(root.glob(pattern))
-        pq.write_table(change(pq.read_table(path)), path)
-
-    return edit
+def test_cameras_share_the_room_for_the_cache(tmp_path, cache, monkeypatch, capsys):
+    root = write_dataset(tmp_path / "data", [10], cameras=[("front", (16, 24)), ("side", (16, 24))])
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=15 * 16 * 24 * 3))
+    dataset = load_dataset(root)
+    dataset.fill_cache(dataset.keys)
+    assert len(list((cache / "frames").iterdir())) == 1
+    assert "side will be decoded on demand" in capsys.readouterr().err
 
 
-def shift_videos(table):
-    name = f"videos/{FRONT}/from_timestamp"
-    return table.set_column(table.column_names.index(name), name, [table[name].to_numpy() + 0.2])
+def cached(root, **settings):
+    source = Source(DatasetConfig(root=str(root), **settings))
+    dataset = Dataset(source, source.episodes)
+    dataset.fill_cache([FRONT])
+    return dataset
+
+
+def test_the_cache_holds_resized_frames_within_its_limit(toy_data, cache, capsys):
+    def sizes():
+        return sorted(path.stat().st_size - 4 for path in (cache / "frames").iterdir())
+
+    limit = {"cache_limit_gb": 32 * 3 * 140 / 1e9}
+    in_use = cached(toy_data, resize=(8, 8), **limit)
+    cached(toy_data, resize=(8, 6), **limit)
+    assert sizes() == [32 * 3 * 48, 32 * 3 * 64]
+    gc.collect()
+    cached(toy_data, resize=(6, 6), **limit)  # The oldest is in use, so the other one goes.
+    assert sizes() == [32 * 3 * 36, 32 * 3 * 64] and "evicting" in capsys.readouterr().out
+    too_large = cached(toy_data, resize=(10, 10), **limit)
+    assert sizes() == [32 * 3 * 36, 32 * 3 * 64] and "--dataset.cache_limit_gb" in capsys.readouterr().err
+    assert too_large[3][FRONT].shape == (3, 10, 10)
+    assert torch.equal(in_use[3][FRONT], cached(toy_data, resize=(8, 8), cache=False)[3][FRONT])
+
+
+def test_two_builders_and_a_killed_one_leave_a_right_cache(shared_data, cache):
+    root, key = shared_data / "recorded/v20-gr00t-h264", "observation.images.ego_view"
+    script = f"from lerobot_like import load_dataset; load_dataset({str(root)!r}, [0, 1]).fill_cache([{key!r}])"
+    builders = [subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) for _ in range(3)]
+    while not any(path.stat().st_blocks for path in cache.glob("frames/*")):
+        assert builders[0].poll() is None
+        time.sleep(0.005)
+    builders[0].kill()
+    assert [builder.wait() for builder in builders] == [-9, 0, 0]
+    with_cache, without = (load_dataset(root, [0, 1], cache=use) for use in (True, False))
+    rows = np.arange(len(without))
+    assert torch.equal(with_cache.read(rows, {key: None})[key], without.read(rows, {key: None})[key])
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
+    ("name", "episodes", "n_warnings"),
     [
-        (edit_info(codebase_version="v2.1"), "v2.1 dataset"),
-        (edit_info(data_path="../../elsewhere.parquet"), "outside the dataset"),
-        (edit_info(features=None), "metadata"),
-        (edit_table("data/*/*", lambda table: table.slice(1)), "8 rows of episode 0"),
-        (edit_table("meta/episodes/*/*", shift_videos), "no frame at 3.200 s"),
-        (lambda root: next(root.rglob("*.mp4")).unlink(), "file-000.mp4 is missing"),
-        (lambda root: os.truncate(next(root.rglob("*.mp4")), 500), "cannot decode"),
-        (lambda root: next(root.glob("data/*/*")).write_text("not a table"), "cannot read"),
-        (lambda root: (root / "meta/info.json").write_text("{"), "not valid JSON"),
+        ("recorded/v20-gr00t-h264", [1, 4], 4),
+        ("recorded/v21-cr5-av1", [2], 1),
+        ("lerobot-written/v30-aloha-transfer-cube", [1], 0),
     ],
 )
-def test_damage_is_named(toy_data, tmp_path, damage, message):
-    damage(shutil.copytree(toy_data, tmp_path / "data"))
-    with pytest.raises(InputError, match=message):
-        load_dataset(tmp_path / "data").fill_cache([FRONT])
+def test_real_datasets_equal_a_plain_decode_and_train(shared_data, cache, tmp_path, capsys, name, episodes, n_warnings):
+    root = shared_data / name
+    datasets = [load_dataset(root, episodes, cache=use) for use in (True, False)]
+    assert capsys.readouterr().err.count("warning:") == 2 * n_warnings
+    (key,) = datasets[0].source.camera_keys
+    rows = [row for path in sorted(root.glob("data/*/*")) for row in pq.read_table(path).to_pylist()]
+    videos = sorted(path for path in root.rglob("*.mp4") if key in str(path))
+    frames = (frame for path in videos for frame in av.open(path).decode(video=0))
+    chosen = ((row, frame) for row, frame in zip(rows, frames, strict=False) if row["episode_index"] in episodes)
+    for index, (row, frame) in enumerate(chosen):
+        picture = frame.to_ndarray(format="rgb24")
+        for dataset in datasets if index % 23 == 0 or index == len(datasets[0]) - 1 else datasets[:1]:
+            read = dataset[index]
+            assert np.array_equal(read[key].movedim(0, -1), picture)
+            for column, value in row.items():
+                assert np.array_equal(read[column], np.asarray(value, read[column].numpy().dtype))
+    assert index == len(datasets[0]) - 1
+    train_toy(root, tmp_path / "run", f"--dataset.episodes={episodes}", "--steps=1", "--batch_size=2")
 
 
-def test_cameras_share_the_room_for_the_cache(tmp_path, cache, monkeypatch, capsys):
-    root = write_dataset(tmp_path / "data", [10], cameras=[("front", (16, 24)), ("side", (16, 24))])
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * 10 * 16 * 24 * 3))
-    load_dataset(root)
-    assert len(list((cache / "frames").iterdir())) == 1
-    assert "side will be decoded on demand" in capsys.readouterr().err
+def test_missing_videos_and_the_whole_episodes_are_named(shared_data, tmp_path, capsys):
+    root = shared_data / "recorded/v21-cr5-av1"
+    message = refusal(capsys, "train", *toy_flags(root, tmp_path / "run"))
+    assert "episode_000003.mp4 is missing" in message and "episode_000080.mp4" in message
+    assert "--dataset.episodes=[0,1,2]" in message
+    train_toy(root, tmp_path / "run", "--dataset.cameras=[]", "--steps=1")

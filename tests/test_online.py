@@ -29,7 +29,7 @@ class Corridor(gymnasium.Env):
     observation_space = gymnasium.spaces.Dict(
         place=gymnasium.spaces.Box(0, 99, (1,)),
         door=gymnasium.spaces.Discrete(2),
-        pixels=gymnasium.spaces.Box(0, 255, (6, 8, 3), np.uint8),
+        pixels=gymnasium.spaces.Box(0, 255, (3, 6, 8), np.uint8),
     )
 
     def __init__(self, length=4):
@@ -45,7 +45,7 @@ class Corridor(gymnasium.Env):
         return self.seen(), float(self.place), self.place == self.length, False, {}
 
     def seen(self):
-        return {"place": np.float32([self.place]), "door": 1, "pixels": np.full((6, 8, 3), self.place, np.uint8)}
+        return {"place": np.float32([self.place]), "door": 1, "pixels": np.full((3, 6, 8), self.place, np.uint8)}
 
 
 gymnasium.register("Corridor-v0", Corridor, max_episode_steps=6)
@@ -96,7 +96,7 @@ def test_a_gym_environment_is_gymnasiums_own():
     assert outcome[1:] == [False, True]
 
 
-def test_an_online_run_resumes_exactly_with_its_buffer(tmp_path):
+def test_an_online_run_resumes_exactly_with_its_buffer(tmp_path, capsys):
     flags = [*PENDULUM, "--log_freq=4", "--online.capacity=55", "--online.action_noise=0.2"]
     whole = train_toy(None, tmp_path / "whole", *flags, "--steps=12", policy="tdmpc")
     parts = train_toy(None, tmp_path / "parts", *flags, "--steps=7", policy="tdmpc")
@@ -104,6 +104,9 @@ def test_an_online_run_resumes_exactly_with_its_buffer(tmp_path):
     assert_same_bits(whole, parts)
     assert logged(whole, "online_return", "online_episodes") == logged(parts, "online_return", "online_episodes")
     assert replay(whole)["episode_rows"].tolist() == [13] * 4 and replay(whole)["episodes_played"] == 6
+    assert "--env.episode_length was 12" in refusal(
+        capsys, "train", "--resume=true", f"--output_dir={parts}", "--env.episode_length=5"
+    )
     assert list(parts.glob("eval/000012/videos/*.mp4"))
 
 

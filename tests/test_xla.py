@@ -1,6 +1,7 @@
 """XLA against one process, on four of its CPU devices. `make test-xla` runs these."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -24,26 +25,26 @@ XLA = ["xla", "xla_sharded"]
 FOUR_DEVICES = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "4"}
 FOUR_DEVICES["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # These runs are nearly all compiling.
 LONG = ["--steps=24", "--log_freq=5", "--save_freq=7", "--scheduler.type=cosine", "--scheduler.num_warmup_steps=3"]
-LONG += ["--micro_batch_size=2", "--ema.decay=0.9"]
+LONG += ["--scheduler.num_decay_steps=20", "--ema.decay=0.9"]
 
 
 @pytest.fixture(scope="module")
 def runs(data, tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("xla"), {}
-    for backend in XLA:
-        cases |= cases_of(data, folder, backend, micro_batch_size=2)
-        cases[f"{backend}-measured"] = flags_of(
-            data, folder / f"{backend}-measured", "act", "adamw", *BACKENDS[backend]
-        )
-    sharded = BACKENDS["xla_sharded"]
-    for policy in POLICIES:
-        cases[f"long-{policy}"] = flags_of(data, folder / f"long-{policy}", policy, "adamw", *sharded, *LONG)
-    for name, steps in ("whole", 4), ("parts", 2):
-        cases[name] = flags_of(
-            data, folder / name, "act", "adamw", *sharded, "--policy.dropout=0.1", f"--steps={steps}"
-        )
-    cases["rest"] = resume_flags(folder / "parts", 4)
-    return launch_cases(folder, 1, cases, **FOUR_DEVICES)
+    folder, sharded = tmp_path_factory.mktemp("xla"), BACKENDS["xla_sharded"]
+    launches = [cases_of(data, folder, backend, micro_batch_size=2) for backend in reversed(XLA)]
+    launches.append({f"long-{p}": flags_of(data, folder / f"long-{p}", p, "adamw", *sharded, *LONG) for p in POLICIES})
+    for backend, cases in zip(reversed(XLA), launches, strict=False):
+        name = f"{backend}-measured"
+        cases[name] = flags_of(data, folder / name, "act", "adamw", *BACKENDS[backend])
+    dropout = ["act", "adamw", *sharded, "--policy.dropout=0.1"]
+    resumed = {
+        name: flags_of(data, folder / name, *dropout, f"--steps={n}") for name, n in [("whole", 4), ("parts", 2)]
+    }
+    launches.append(resumed | {"rest": resume_flags(folder / "parts", 4)})
+    # Several, since a process that compiles all of these runs out of memory mappings.
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda cases: launch_cases(folder, 1, cases, **FOUR_DEVICES), launches))
+    return folder
 
 
 @pytest.mark.parametrize(("policy", "recipe"), combinations_of("xla"))
@@ -78,7 +79,8 @@ def test_nothing_is_compiled_after_warm_up(runs, policy):
     notes = read_json(runs / f"long-{policy}.rank0.json")
     compiles = [step["compiles"] for step in notes["steps"]]
     print(compiles, notes["fallbacks"])
-    assert compiles[0] < compiles[1] and len(set(compiles[8:])) == 1
+    assert compiles[0] < compiles[1] and len(set(compiles[3:21])) == 1
+    assert compiles[-1] <= compiles[20] + 1  # From step 21 the rate is zero.
 
 
 def test_sharded_inference_gives_the_cpus_actions(reference):

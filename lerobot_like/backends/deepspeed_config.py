@@ -1,10 +1,13 @@
 """DeepSpeed's config: derived from ours, with whatever a user's own file adds. Imports no torch."""
 
+import difflib
 from typing import Any
 
 from lerobot_like.backends.config import BackendConfig
 from lerobot_like.errors import InputError
 from lerobot_like.files import read_json
+
+OFFLOAD_RULE = "Offloading takes the optimizer, and the parameters with it in stage 3 and only there"
 
 # What the Updater does itself, and the flag for it. A user's file may only leave these "auto" or disabled.
 _OURS = {
@@ -18,7 +21,7 @@ _OURS = {
 _FLAGS = {
     "gradient_clipping": "--optimizer.grad_clip_norm",
     "stage": "--backend.zero_stage",
-    "device": "--backend.offload",
+    "device": f"--backend.offload. {OFFLOAD_RULE}",
 }
 
 
@@ -42,7 +45,13 @@ def derive(config: BackendConfig, grad_clip_norm: float | None) -> dict[str, Any
         value = theirs.pop(name)
         if (value.get("enabled", True) if isinstance(value, dict) else value) not in ("auto", False):
             raise InputError(f"{config.deepspeed_config} sets {name}, which {_OURS[name]} decides. Remove it there.")
-    return _merged(derived, theirs, f"{config.deepspeed_config} sets ")
+    for name in theirs.keys() - derived.keys():
+        if guess := difflib.get_close_matches(name, derived, n=1, cutoff=0.85):  # DeepSpeed ignores unknown keys.
+            raise InputError(f"{config.deepspeed_config} sets {name}, which is unknown. Did you mean {guess[0]}?")
+    merged = _merged(derived, theirs, f"{config.deepspeed_config} sets ")
+    if config.zero_stage == 1 and merged["zero_optimization"].get("overlap_comm"):
+        raise InputError(f"{config.deepspeed_config} sets overlap_comm, which needs --backend.zero_stage=2 or 3.")
+    return merged
 
 
 def _merged(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> dict[str, Any]:

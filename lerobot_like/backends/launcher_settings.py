@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lerobot_like import console
+from lerobot_like.backends import deepspeed_config
 from lerobot_like.errors import InputError
 from lerobot_like.files import read_json
 
@@ -64,11 +65,15 @@ _DEEPSPEED: Rules = {
 def launcher_flags() -> dict[str, Any]:
     flags = _apply(_GENERAL)
     if flags.get("backend.type") == "fsdp":
-        flags |= _apply(_FSDP)
+        flags |= {"backend.hybrid": False} | _apply(_FSDP)
         if os.environ.get("FSDP_VERSION") == "1" or os.environ.get("FSDP_STATE_DICT_TYPE", "F")[0] != "F":
             console.warn("fsdp is always torch's fully_shard (FSDP 2) here, and checkpoints always hold whole tensors.")
     if flags.get("backend.type") == "deepspeed":
         flags |= _apply(_DEEPSPEED) | _deepspeed_numbers()
+        places = [os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part}_DEVICE") for part in ("OPTIMIZER", "PARAM")]
+        is_stage_3 = flags.get("backend.zero_stage") == 3
+        if flags.get("backend.offload") and [place == "cpu" for place in places] != [True, is_stage_3]:
+            raise InputError(f"the launcher's offload settings are not supported. {deepspeed_config.OFFLOAD_RULE}.")
     return flags
 
 

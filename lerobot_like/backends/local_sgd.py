@@ -1,6 +1,7 @@
 """Local SGD (Stich, 2019): ranks step alone, and average their weights now and then. For slow links."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,9 @@ class LocalSgdUpdater(Updater):
             state = under(f"{PER_RANK}{devices.rank}/", state)
             model.load_state_dict(under("average/", state), strict=False)
         super().__init__(model, devices, rule, state)
+        # NCCL would bring every rank's state onto the first GPU.
+        timeout = timedelta(seconds=devices.config.timeout_s)
+        self._between_hosts = None if devices.gpu is None else dist.new_group(backend="gloo", timeout=timeout)
 
     def weights(self, keep: bool = True) -> Tensors:
         weights = {name: tensor.detach().clone() for name, tensor in self._whole_weights(averaged=True)}
@@ -29,7 +33,7 @@ class LocalSgdUpdater(Updater):
         """Beside the mean, which any layout can go on from, each rank's own."""
         own = super().state() | self._kept(self._own_weights(), keep=True)
         ranks = [own] * self._devices.world_size
-        dist.gather_object(own, ranks if self._devices.is_main else None, dst=0)
+        dist.gather_object(own, ranks if self._devices.is_main else None, dst=0, group=self._between_hosts)
         if not (keep and self._devices.is_main):
             return {}
         state = {}

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
 
@@ -32,6 +32,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 _AXIS = "fsdp"
+_NO_RATE = 1e-20  # In place of 0, since this form of Adam divides by the rate.
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
@@ -40,6 +41,8 @@ def open_xla(config: BackendConfig, device_name: str | None) -> DeviceEnv:
         raise InputError(f"--backend.type=xla cannot run on --policy.device={device_name}. Drop one of the two.")
     if device_name == "cpu" and os.environ.setdefault("PJRT_DEVICE", "CPU") != "CPU":
         raise InputError(f"--policy.device=cpu, but PJRT_DEVICE={os.environ['PJRT_DEVICE']}. Drop one of the two.")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Its compiler has notes for its own makers at every compile.
+    os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")  # Or a factor that reaches 0 or 1 would mean a new program.
     was_chosen = "PJRT_DEVICE" in os.environ
     try:
         import torch_xla
@@ -85,6 +88,12 @@ class XlaEnv(DeviceEnv):
         if self.config.shard and axis is not None:
             xs.mark_sharding(tensor, self._mesh, tuple(_AXIS if each == axis else None for each in range(tensor.ndim)))
         return tensor
+
+    def split_by_batch(self, activations: Tensor) -> None:
+        import torch_xla.distributed.spmd as xs
+
+        first = _AXIS if len(activations) % self._n_devices == 0 else None
+        xs.mark_sharding(activations, self._mesh, (first, *[None] * (activations.ndim - 1)))
 
     def send(self, batch: Tensors) -> Tensors:
         import torch_xla.core.xla_model as xm
@@ -132,6 +141,11 @@ class XlaUpdater(Updater):
         torch_xla.sync()
         return metrics
 
+    def _descend(self) -> Tensor:
+        for group in self._optimizer.param_groups:
+            group["lr"] = max(group["lr"], _NO_RATE)
+        return super()._descend()
+
     def _make_slots(self) -> None:
         super()._make_slots()
         for parameter, slots in self._optimizer.state.items():
@@ -157,7 +171,8 @@ class XlaUpdater(Updater):
 
     @contextmanager
     def _autocast(self) -> Iterator[None]:
-        with super()._autocast(), _SoundElu():
+        by_batch = _ByBatch(self._devices) if self._devices.config.shard else nullcontext()
+        with super()._autocast(), _SoundElu(), by_batch:
             yield
 
     def _split(self, parameter: Tensor, whole: Tensor) -> Tensor:
@@ -177,6 +192,20 @@ class XlaUpdater(Updater):
 
     def _held_bytes(self, piece: Tensor) -> int:
         return super()._held_bytes(piece) // _n_shards(piece)  # On one device.
+
+
+class _ByBatch(TorchFunctionMode):
+    """Keeps each layer's output split by sample. The compiler would split it as the layer's weights are."""
+
+    def __init__(self, devices: XlaEnv) -> None:
+        super().__init__()
+        self._devices = devices
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function in (F.linear, F.conv1d, F.conv2d, F.conv_transpose1d, F.layer_norm, F.group_norm):
+            self._devices.split_by_batch(result)
+        return result
 
 
 class _SoundElu(TorchFunctionMode):

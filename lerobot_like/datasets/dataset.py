@@ -3,67 +3,99 @@
 import hashlib
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
+from lerobot_like import console
 from lerobot_like.datasets import statistics
-from lerobot_like.datasets.config import find_dataset
-from lerobot_like.datasets.frames import CachedFrames, open_cameras
-from lerobot_like.datasets.lerobot_v3 import LeRobotV3Reader
-from lerobot_like.datasets.reader import Reader
+from lerobot_like.datasets.config import DatasetConfig
+from lerobot_like.datasets.frames import CachedFrames, Frames, open_frames
+from lerobot_like.datasets.source import Source, open_source
 from lerobot_like.datasets.windows import window_rows
-from lerobot_like.datasets.zarr_replay import ZarrReader, is_zarr
 from lerobot_like.errors import InputError
 from lerobot_like.features import (
     ACTION,
     ENV_STATE,
     REWARD,
+    STATE,
     TERMINAL,
     Arrays,
     Batch,
     Feature,
     Stats,
     Windows,
+    is_feature,
     pad_key,
-    renamed,
 )
 
 _PICTURES_FOR_STATS = 200
 
 
-class Dataset(torch.utils.data.Dataset):
-    """Numbers are held in memory; pictures come from the frame cache or the decoder."""
+class Rows:
+    """Episodes end to end, cut into samples. Subclasses say where the values come from."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        episodes: Iterable[int] | None = None,
-        cache: bool = True,
-        rename_map: Mapping[str, str] | None = None,
-        size: Sequence[int] | None = None,
-    ) -> None:
-        self.root, self.fps, self.tasks = reader.root, reader.fps, reader.tasks
-        self.episodes = _choose_episodes(reader, episodes)
-        self._starts = np.cumsum([0] + [reader.lengths[episode] for episode in self.episodes])
-        columns, cameras = reader.read_columns(self.episodes), open_cameras(reader, self.episodes, cache, size)
-        self._columns, self._cameras = renamed(columns, rename_map or {}), renamed(cameras, rename_map or {})
-        self.raw_keys, self.keys = [*cameras, *columns], [*self._cameras, *self._columns]
-        if REWARD in self._columns and self._columns[REWARD].size == len(self):
-            self._columns[REWARD] = self._columns[REWARD].astype(np.float32).reshape(-1)
-        self.features = {key: Feature("VISUAL", (3, *frames.shape[:2])) for key, frames in self._cameras.items()}
-        for key, column in self._columns.items():
-            if key == ACTION or key.startswith("observation."):
-                shape = column.shape[1:] or (1,)  # The format stores size 1 as a scalar.
-                self._columns[key] = column.astype(np.float32).reshape(-1, *shape)
-                self.features[key] = Feature(
-                    "ACTION" if key == ACTION else "ENV" if key == ENV_STATE else "STATE", shape
-                )
+    episodes: list[int]
+    keys: list[str]
+    starts: np.ndarray  # Each episode's first row, and then the number of rows.
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.fps, self.tasks = source, source.fps, source.tasks
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.starts[-1])
+
+    def read(self, rows: np.ndarray, windows: Windows) -> Batch:
+        """One sample per row. A key with a window gets a time axis after the batch's, and a padding mask."""
+        batch = {}
+        for key, offsets in windows.items():
+            wanted = rows
+            if offsets is not None:
+                wanted, padding = window_rows(rows, offsets, self.starts)
+                batch[pad_key(key)] = torch.from_numpy(padding)
+            if key == TERMINAL and key not in self.keys:  # A recording's end says nothing of the task's.
+                batch[key] = torch.zeros(wanted.shape, dtype=torch.bool)
+                continue
+            values = torch.from_numpy(self._values(key, wanted))
+            # Only the axes move. The memory stays channels-last, which convolutions prefer.
+            batch[key] = values.movedim(-1, -3) if key in self.source.camera_keys else values
+        return batch
+
+    def count_unpadded(self, key: str, rows: np.ndarray, offsets: range) -> int:
+        return int(np.count_nonzero(~window_rows(rows, offsets, self.starts)[1]))
+
+    def sample_counts(self, skipped_last_rows: int) -> np.ndarray:
+        """How many of each episode's rows start a sample. It always keeps its first."""
+        return np.maximum(1, np.diff(self.starts) - skipped_last_rows)
+
+    def _values(self, key: str, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Dataset(Rows, torch.utils.data.Dataset):
+    """Numbers are held in memory; pictures come from the frame cache or the decoder."""
+
+    def __init__(self, source: Source, episodes: list[int]) -> None:
+        super().__init__(source)
+        self.episodes, pieces = episodes, []
+        with console.Progress("opening the dataset", len(episodes), "episodes") as progress:
+            for episode in episodes:
+                pieces.append(source.columns(episode))
+                for key in source.camera_keys:
+                    source.check_frames(key, episode)
+                progress.advance()
+        self.starts = np.cumsum([0, *map(source.length, episodes)])
+        for piece, start in zip(pieces, self.starts, strict=False):
+            if "index" not in piece or len(source.readers) > 1:
+                piece["index"] = start + np.arange(len(piece["frame_index"]))
+        self._columns = {key: np.concatenate([piece.pop(key) for piece in pieces]) for key in self._shared_keys(pieces)}
+        self._cameras: dict[str, Frames] = {}
+        self.keys = [*source.camera_keys, *self._columns]
+        self.features = {key: Feature("VISUAL", (3, *source.shape(key)[:2])) for key in source.camera_keys}
+        for key in filter(is_feature, self._columns):
+            kind = "ACTION" if key == ACTION else "ENV" if key == ENV_STATE else "STATE"
+            self.features[key] = Feature(kind, self._columns[key].shape[1:])  # type: ignore[arg-type]
 
     def __getitem__(self, index: int) -> Batch:
         """One frame under LeRobot's keys. Images are (3, height, width) uint8."""
@@ -73,35 +105,10 @@ class Dataset(torch.utils.data.Dataset):
         batch = self.read(np.array([index % len(self)]), dict.fromkeys(self.keys))
         return {key: values[0].contiguous() for key, values in batch.items()}
 
-    def read(self, rows: np.ndarray, windows: Windows) -> Batch:
-        """One sample per row. A key with a window gets a time axis after the batch's, and a padding mask."""
-        batch = {}
-        for key, offsets in windows.items():
-            wanted = rows
-            if offsets is not None:
-                wanted, padding = window_rows(rows, offsets, self._starts)
-                batch[pad_key(key)] = torch.from_numpy(padding)
-            if key in self._cameras:
-                # Only the axes move. The memory stays channels-last, which convolutions prefer.
-                batch[key] = torch.from_numpy(self._cameras[key].read(wanted)).movedim(-1, -3)
-            elif key == TERMINAL and key not in self._columns:  # A recording's end says nothing of the task's.
-                batch[key] = torch.zeros(wanted.shape, dtype=torch.bool)
-            else:
-                batch[key] = torch.from_numpy(self._columns[key][wanted])
-        return batch
-
-    def sample_rows(self, skipped_last_rows: int) -> np.ndarray:
-        """The rows that start a sample. An episode always keeps its first."""
-        lengths = np.diff(self._starts)
-        stops = self._starts[:-1] + np.maximum(1, lengths - skipped_last_rows)
-        return np.flatnonzero(np.arange(len(self)) < np.repeat(stops, lengths))
-
-    def count_unpadded(self, key: str, rows: np.ndarray, offsets: range) -> int:
-        return int(np.count_nonzero(~window_rows(rows, offsets, self._starts)[1]))
-
     def fill_cache(self, keys: Iterable[str], part: int = 0, parts: int = 1) -> None:
-        for key in keys:
-            if isinstance(frames := self._cameras.get(key), CachedFrames):
+        cameras = [self._camera(key) for key in keys if key in self.source.camera_keys]
+        for frames in cameras:
+            if isinstance(frames, CachedFrames):
                 frames.fill(part, parts)
 
     def stats(self, keys: Iterable[str], use_imagenet_stats: bool) -> Stats:
@@ -110,48 +117,59 @@ class Dataset(torch.utils.data.Dataset):
 
     def fingerprint(self) -> str:
         """Tells whether two copies hold the same episodes. Pictures are left out, as decoders differ slightly."""
-        digest = hashlib.sha256(self._starts.astype("<i8").tobytes())
+        digest = hashlib.sha256(self.starts.astype("<i8").tobytes())
         for key in sorted({*self.features, REWARD} & self._columns.keys()):
-            digest.update(self._columns[key].tobytes())
+            digest.update(np.ascontiguousarray(self._columns[key]).data)
         return digest.hexdigest()[:16]
 
-    def check_finite(self, key: str) -> None:
-        if len(broken := np.argwhere(~np.isfinite(self._columns[key]))):
-            episode = self.episodes[np.searchsorted(self._starts, broken[0, 0], side="right") - 1]
-            raise InputError(
-                f"{key} has a NaN or infinite value in episode {episode} of {self.root}. "
-                "Mend it, or leave the episode out with --dataset.episodes."
-            )
+    def check_finite(self, keys: Iterable[str]) -> None:
+        for key in self._columns.keys() & set(keys):
+            if len(broken := np.argwhere(~np.isfinite(self._columns[key]))):
+                slot = np.searchsorted(self.starts, broken[0, 0], side="right") - 1
+                raise not_finite(self.source, key, self.episodes[slot], broken[0, 0] - self.starts[slot])
+
+    def _values(self, key: str, rows: np.ndarray) -> np.ndarray:
+        return self._camera(key).read(rows) if key in self.source.camera_keys else self._columns[key][rows]
+
+    def _camera(self, key: str) -> Frames:
+        """On first use, so that one that nobody reads takes no room in the cache."""
+        if key not in self._cameras:
+            self._cameras[key] = open_frames(self.source, key, self.episodes, self.starts)
+        return self._cameras[key]
+
+    def _shared_keys(self, pieces: list[Arrays]) -> list[str]:
+        shared = []
+        for key in dict.fromkeys(key for piece in pieces for key in piece):
+            sizes = [f"size {piece[key].shape[1:]}" if key in piece else "absent" for piece in pieces]
+            if (odd := next((slot for slot, size in enumerate(sizes) if size != sizes[0]), None)) is None:
+                shared.append(key)
+                continue
+            first, other = (self.source.where(self.episodes[slot]) for slot in (0, odd))
+            complaint = f"{key} is {sizes[0]} in {first}, but {sizes[odd]} in {other}"
+            if key in (ACTION, STATE):
+                raise InputError(f"{complaint}. Mend it, or choose episodes that agree with --dataset.episodes.")
+            console.warn(f"{complaint}, so it is left out.")
+        return shared
 
     def _stats_of(self, key: str, use_imagenet_stats: bool) -> Arrays:
-        if key in self._cameras:
+        if key in self.source.camera_keys:
             rows = np.linspace(0, len(self) - 1, min(len(self), _PICTURES_FOR_STATS)).astype(int)
-            return statistics.camera_stats((self._cameras[key].read(row[None]) for row in rows), use_imagenet_stats)
-        self.check_finite(key)
+            return statistics.camera_stats((self._values(key, row[None]) for row in rows), use_imagenet_stats)
         return statistics.column_stats(self._columns[key]) | statistics.quantiles(self._columns[key])
+
+
+def not_finite(source: Source, key: str, episode: int, row: int) -> InputError:
+    return InputError(
+        f"{key} has a NaN or infinite value at row {row} of {source.where(episode)}. "
+        "Mend it, or leave the episode out with --dataset.episodes."
+    )
 
 
 def load_dataset(
     path_or_repo_id: str | os.PathLike, episodes: Iterable[int] | None = None, *, cache: bool = True
 ) -> Dataset:
-    """Open a dataset in a folder, or by its id in LeRobot's local cache."""
-    return Dataset(open_reader(find_dataset(path_or_repo_id)), episodes, cache)
-
-
-def open_reader(root: Path) -> Reader:
-    return (ZarrReader if is_zarr(root) else LeRobotV3Reader)(root.absolute())
-
-
-def _choose_episodes(reader: Reader, episodes: Iterable[int] | None) -> list[int]:
-    """In the dataset's own order, as LeRobot has them."""
-    chosen = sorted(reader.lengths if episodes is None else map(operator.index, episodes))
-    if not chosen or not reader.lengths:
-        raise InputError(f"no episodes to read from {reader.root}: it is empty, or --dataset.episodes is.")
-    if len(set(chosen)) < len(chosen):
-        raise InputError("--dataset.episodes names an episode twice. Name each once.")
-    if missing := [episode for episode in chosen if episode not in reader.lengths]:
-        raise InputError(
-            f"{reader.root} has no episode {missing[0]}: its {len(reader.lengths)} episodes run from "
-            f"{min(reader.lengths)} to {max(reader.lengths)}. Check --dataset.episodes."
-        )
-    return chosen
+    """Open a dataset in any known format: a path, a bucket's URL, or a hub id with perhaps an @REVISION."""
+    chosen = None if episodes is None else list(episodes)
+    source = open_source(DatasetConfig(repo_id=os.fspath(path_or_repo_id), episodes=chosen, cache=cache))
+    source.check_whole()
+    return Dataset(source, source.episodes)

@@ -1,156 +1,113 @@
-"""Reads LeRobot v3.0: many episodes per parquet file, with pictures in mp4 files or in the table."""
+"""LeRobot v3.0: many episodes in each table and in each video."""
 
-import functools
-import io
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import itertools
+import math
+from typing import Any, ClassVar
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-from PIL import Image
 
-from lerobot_like.datasets.decoding import decode_frames
-from lerobot_like.datasets.reader import Reader
-from lerobot_like.errors import InputError, first_line
-from lerobot_like.features import Arrays
-from lerobot_like.files import read_json
+from lerobot_like.datasets.lerobot import LeRobotReader
+from lerobot_like.datasets.tables import Table
+from lerobot_like.datasets.templates import Place
+from lerobot_like.errors import InputError
 
 VERSION = "v3.0"
+INDEX = "meta/episodes"
 
 
-class LeRobotV3Reader(Reader):
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        info_path = root / "meta" / "info.json"
-        if not info_path.is_file():
-            raise InputError(f"{root} is not a LeRobot dataset. Give the folder that holds meta/info.json.")
-        self._info = read_json(info_path)
-        if (version := self._info.get("codebase_version")) != VERSION:
-            raise InputError(
-                f"{root} is a LeRobot {version} dataset, and only {VERSION} can be read. "
-                "Convert it with LeRobot's conversion script."
+class LeRobotV3Reader(LeRobotReader):
+    format = f"LeRobot {VERSION}"
+    USUAL_TEMPLATES: ClassVar[dict[str, str]] = {
+        "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+        "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+    }
+
+    def _read_index(self) -> None:
+        self._entries: dict[int, dict[str, Any]] = {}
+        self._tenants: dict[Place, list[int]] = {}
+        self._spans: dict[Place, dict[int, tuple[float, float] | range]] = {}
+        for file in self.store.files(INDEX):
+            if file.endswith(".parquet") and "/." not in file:  # macOS leaves hidden files beside each one.
+                table = Table(self.store, file)
+                for row in table.read(
+                    [name for name in table.schema.names if not name.startswith("stats")]
+                ).to_pylist():
+                    if self._entries.setdefault(int(row["episode_index"]), row) != row:
+                        raise InputError(
+                            f"{self.store.where(file)} lists episode {row['episode_index']} again. Mend it."
+                        )
+        self.episodes = sorted(self._entries)
+        self._stated_lengths = {episode: int(self._entries[episode]["length"]) for episode in self.episodes}
+        self._stated_tasks = {episode: entry.get("tasks") for episode, entry in self._entries.items()}
+        for key in sorted(self._filmed - self._declared.keys()):
+            if not any(f"videos/{key}/file_index" in entry for entry in self._entries.values()):
+                self._filmed.remove(key)
+                self.note(
+                    f"stray {key}",
+                    f"nothing in {self.store.where('meta')} names the videos of {key}, so they are left out.",
+                )
+        for episode, entry in sorted(self._entries.items()):
+            for key in "", *(key for key in self._filmed if entry.get(f"videos/{key}/file_index") is not None):
+                self._tenants.setdefault(self._place(episode, key), []).append(episode)
+
+    def _place(self, episode: int, key: str = "") -> Place:
+        group = f"videos/{key}" if key else "data"
+        return key, int(self._entry(episode, f"{group}/chunk_index")), int(self._entry(episode, f"{group}/file_index"))
+
+    def _rows(self, episode: int) -> tuple[Table, np.ndarray]:
+        table = self._table(self._place(episode))
+        if "episode_index" not in table.schema.names:
+            tenants = self._tenants[self._place(episode)]
+            starts = np.cumsum([0, *(self._stated_lengths[each] for each in tenants)])
+            if starts[-1] != table.n_rows:
+                raise InputError(f"{self.store.where(table.file)} has no episode_index to tell its episodes apart.")
+            return table, np.arange(*starts[tenants.index(episode) :][:2])
+        if len(rows := table.rows_of(episode)):
+            return table, rows
+        return self._search(episode)
+
+    def _search(self, episode: int) -> tuple[Table, np.ndarray]:
+        """Merging datasets can leave the index pointing at the wrong table."""
+        stated = self.store.where(self._file(self._place(episode)))
+        for place in [place for place in self._found if not place[0]]:
+            table = self._table(place)
+            if "episode_index" in table.schema.names and len(rows := table.rows_of(episode)):
+                self.note("moved", f"episode {episode} is not in {stated}, as {INDEX} says. It is read where it is.")
+                self._entries[episode] |= {"data/chunk_index": place[1], "data/file_index": place[2]}
+                return table, rows
+        raise InputError(f"{stated} has no rows of episode {episode}. Restore it, or use --dataset.episodes.")
+
+    def _span(self, key: str, episode: int) -> tuple[float, float] | range:
+        place = self._place(episode, key)
+        if place not in self._spans:
+            self._spans[place] = self._divide(key, self._tenants[place])
+        return self._spans[place][episode]
+
+    def _divide(self, key: str, episodes: list[int]) -> dict[int, tuple[float, float] | range]:
+        """One video among its episodes. The stated times hold unless they miss its end and the counts explain it."""
+        video, spans = self._video(key, episodes[0]), {each: self._stated_span(key, each) for each in episodes}
+        ordered, slack = sorted(episodes, key=spans.__getitem__), 0.5 / video.rate
+        ordered = episodes if len({start for start, _ in spans.values()}) < len(episodes) else ordered
+        gaps = [spans[later][0] - spans[earlier][1] for earlier, later in itertools.pairwise(ordered)]
+        tiles_it = all(abs(gap) < slack for gap in (*gaps, spans[ordered[-1]][1] - video.end_s))
+        firsts = np.cumsum([0, *(self._stated_lengths[each] for each in ordered)]).tolist()
+        where = self.store.where(video.file)
+        if not tiles_it and firsts[-1] == video.n_frames:
+            self.note(
+                "spans", f"the times in {INDEX} do not fit {where}. It has a frame for each row, so they are counted."
             )
-        self._index_files = sorted(root.glob("meta/episodes/*/*.parquet"))
-        if not self._index_files:
-            raise InputError(f"{root} has no files under meta/episodes. Copy or download it again.")
-        try:
-            self.fps = float(self._info["fps"])
-            self._dtypes = {key: entry["dtype"] for key, entry in self._info["features"].items()}
-            self._episodes = {row["episode_index"]: row for row in self._index_rows()}
-            self.lengths = {episode: row["length"] for episode, row in sorted(self._episodes.items())}
-            self.tasks = self._read_tasks()
-        except (KeyError, TypeError, AttributeError, ValueError) as error:
-            raise InputError(f"the metadata in {root}/meta lacks or garbles {error}. Mend or restore it.") from error
-        if not self.fps > 0:
-            raise InputError(f"{info_path} gives fps as {self.fps}. Set it to the recording's rate.")
-        self.camera_keys = [key for key, dtype in self._dtypes.items() if dtype in ("video", "image")]
+            return {each: range(*firsts[index : index + 2]) for index, each in enumerate(ordered)}
+        if any(gap < -slack for gap in gaps):
+            raise InputError(f"{self.store.where(INDEX)} gives several episodes the same stretch of {where}. Mend it.")
+        return dict(spans)
 
-    def read_columns(self, episodes: list[int]) -> Arrays:
-        keys = tuple(key for key, dtype in self._dtypes.items() if dtype not in ("video", "image", "string"))
-        read = functools.lru_cache(maxsize=1)(lambda path: _numeric_columns(path, keys))
-        pieces = []
-        for episode in episodes:
-            columns = read(self._table_path(episode))
-            rows = self._rows_of(episode, columns["episode_index"])
-            pieces.append({key: column[rows] for key, column in columns.items()})
-        try:
-            return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
-        except (KeyError, ValueError) as error:
-            raise InputError(f"the tables in {self.root} differ in their columns: {first_line(error)}.") from error
-
-    def read_frames(self, key: str, episode: int, rows: range) -> Iterator[np.ndarray]:
-        if self._dtypes[key] == "video":
-            start = self._entry(episode, f"videos/{key}/from_timestamp")
-            yield from decode_frames(self._video_path(key, episode), [start + row / self.fps for row in rows])
-            return
-        path = self._table_path(episode)
-        table = _picture_table(path, key, path.stat().st_mtime_ns)
-        for row in self._rows_of(episode, table["episode_index"].to_numpy())[rows.start : rows.stop]:
-            try:
-                yield np.asarray(Image.open(io.BytesIO(table[key][row]["bytes"].as_py())).convert("RGB"))
-            except (OSError, KeyError, TypeError) as error:
-                raise InputError(f"row {row} of {path} holds no readable picture for {key}. Restore it.") from error
-
-    def frame_sources(self, key: str, episode: int) -> list[Path]:
-        holder = self._video_path(key, episode) if self._dtypes[key] == "video" else self._table_path(episode)
-        return [holder, self.root / "meta" / "info.json", *self._index_files]
-
-    def _index_rows(self) -> Iterator[dict[str, Any]]:
-        for path in self._index_files:
-            table = _read_table(path)
-            yield from table.select([name for name in table.column_names if not name.startswith("stats/")]).to_pylist()
-
-    def _read_tasks(self) -> dict[int, str]:
-        rows = _read_table(self.root / "meta" / "tasks.parquet").to_pylist()
-        return {row["task_index"]: row["task" if "task" in row else "__index_level_0__"] for row in rows}
-
-    def _rows_of(self, episode: int, episode_column: np.ndarray) -> np.ndarray:
-        rows = np.flatnonzero(episode_column == episode)
-        if len(rows) != self.lengths[episode]:
-            raise InputError(
-                f"{self._table_path(episode)} has {len(rows)} rows of episode {episode}, but meta/episodes says "
-                f"{self.lengths[episode]}. Restore the dataset, or leave the episode out with --dataset.episodes."
-            )
-        return rows
+    def _stated_span(self, key: str, episode: int) -> tuple[float, float]:
+        start = float(self._entry(episode, f"videos/{key}/from_timestamp"))
+        stop = self._entries[episode].get(f"videos/{key}/to_timestamp") or 0.0
+        return start, stop if stop > start else start + self._stated_lengths[episode] / self.fps
 
     def _entry(self, episode: int, column: str) -> Any:
-        if self._episodes[episode].get(column) is None:
-            raise InputError(f"{self.root}/meta/episodes has no {column} for episode {episode}. Restore it.")
-        return self._episodes[episode][column]
-
-    def _table_path(self, episode: int) -> Path:
-        return self._path("data_path", episode, "data")
-
-    def _video_path(self, key: str, episode: int) -> Path:
-        return self._path("video_path", episode, f"videos/{key}", video_key=key)
-
-    def _path(self, template: str, episode: int, group: str, **names: str) -> Path:
-        numbers = {name: self._entry(episode, f"{group}/{name}") for name in ("chunk_index", "file_index")}
-        try:
-            relative = Path(self._info[template].format(**numbers, **names))
-        except (KeyError, IndexError, ValueError, AttributeError) as error:
-            raise InputError(f"{template} in {self.root}/meta/info.json is not a {VERSION} template.") from error
-        if relative.is_absolute() or ".." in relative.parts:
-            raise InputError(f"{template} in {self.root}/meta/info.json leads outside the dataset: {relative}.")
-        if not (self.root / relative).is_file():
-            raise InputError(
-                f"{self.root / relative} is missing, and episode {episode} needs it. "
-                "Restore it, or leave the episode out with --dataset.episodes."
-            )
-        return self.root / relative
-
-
-def _read_table(path: Path, columns: tuple[str, ...] | None = None) -> pa.Table:
-    try:
-        with pq.ParquetFile(path) as file:
-            return file.read(columns and list(dict.fromkeys(columns)), use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}. Copy or download it again.") from error
-
-
-@functools.lru_cache(maxsize=8)
-def _picture_table(path: Path, key: str, modified: int) -> pa.Table:
-    """`modified` only keeps a rewritten file out of the memo."""
-    return _read_table(path, (key, "episode_index"))
-
-
-def _numeric_columns(path: Path, keys: tuple[str, ...]) -> Arrays:
-    table = _read_table(path, (*keys, "episode_index"))
-    if "episode_index" not in table.column_names:
-        raise InputError(f"{path} has no episode_index column, so its episodes cannot be told apart.")
-    columns = {}
-    for key in table.column_names:
-        values, shape = table[key].combine_chunks(), [table.num_rows]
-        if isinstance(values, pa.ExtensionArray):
-            values = values.storage
-        while hasattr(values, "value_lengths"):
-            widths = values.value_lengths().unique().to_pylist()
-            if len(widths) != 1 or widths[0] is None:
-                raise InputError(f"the rows of {key} in {path} differ in size or are empty. Mend them.")
-            values, shape = values.flatten(), [*shape, widths[0]]
-        array = values.to_numpy(zero_copy_only=False)
-        if array.dtype.kind in "fiub":
-            columns[key] = array.reshape(shape)
-    return columns
+        value = self._entries[episode].get(column)
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise InputError(f"{self.store.where(INDEX)} has no {column} for episode {episode}. Restore it.")
+        return value

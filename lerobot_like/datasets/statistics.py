@@ -25,6 +25,12 @@ def column_stats(values: np.ndarray) -> Arrays:
     return {"min": values.min(0), "max": values.max(0), "mean": values.mean(0), "std": values.std(0)}
 
 
+def finite_stats(values: np.ndarray) -> Arrays:
+    """The same, leaving out NaN and infinity, which JSON cannot hold. With nothing left, 0."""
+    values = np.ma.masked_invalid(values.astype(np.float64).reshape(len(values), *(values.shape[1:] or (1,))))
+    return {name: getattr(values, name)(0).filled(0) for name in ("min", "max", "mean", "std")}
+
+
 def quantiles(values: np.ndarray) -> Arrays:
     return dict(zip(_QUANTILES, np.quantile(values, list(_QUANTILES.values()), axis=0), strict=True))
 

@@ -1,9 +1,8 @@
 """Writes LeRobot v3.0."""
 
+import dataclasses
 import io
 import json
-from dataclasses import dataclass, field
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lerobot_like.datasets import statistics
-from lerobot_like.datasets.lerobot_v3 import VERSION
+from lerobot_like.datasets.episode import Episode
+from lerobot_like.datasets.lerobot_v3 import VERSION, LeRobotV3Reader
+from lerobot_like.errors import InputError
 from lerobot_like.features import Arrays
 from lerobot_like.files import write_json
-from lerobot_like.video import VideoEncoder
+from lerobot_like.video import exact_rate
 
-_DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+_DATA_PATH = LeRobotV3Reader.USUAL_TEMPLATES["data_path"]
+_VIDEO_PATH = LeRobotV3Reader.USUAL_TEMPLATES["video_path"]
 _FILES_PER_CHUNK = 1000
 _FILE_SIZE_MB = 100
-_FRAMES_PER_STATS_SAMPLE = 10
 
 # LeRobot reads the tasks with pandas, and expects their text to be the index.
 _TASKS_AS_INDEX = {
@@ -35,79 +35,32 @@ _TASKS_AS_INDEX = {
 }
 
 
-@dataclass
-class Clip:
-    """One episode of one camera."""
-
-    mp4: bytes
-    shape: tuple[int, ...]
-    colour_counts: np.ndarray
-
-
-@dataclass
-class Episode:
-    """Encoded and ready to write. It is small enough to send between processes."""
-
-    task: str
-    columns: Arrays
-    clips: dict[str, Clip] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
-
-
-class EpisodeBuilder:
-    """Collects an episode row by row. A uint8 value with three axes is a picture, and is encoded at once."""
-
-    def __init__(self, task: str, fps: int) -> None:
-        self._task, self._fps, self._length = task, fps, 0
-        self._columns: dict[str, list[np.ndarray]] = {}
-        self._cameras: dict[str, tuple[VideoEncoder, Clip]] = {}
-
-    def add(self, row: Arrays) -> None:
-        for key, value in row.items():
-            if value.dtype != np.uint8 or value.ndim != 3:
-                self._columns.setdefault(key, []).append(value)
-                continue
-            if key not in self._cameras:
-                empty = Clip(b"", value.shape, statistics.colour_counts([]))
-                self._cameras[key] = VideoEncoder.for_dataset(self._fps), empty
-            encoder, clip = self._cameras[key]
-            encoder.add(value)
-            if self._length % _FRAMES_PER_STATS_SAMPLE == 0:
-                clip.colour_counts += statistics.colour_counts([value])
-        self._length += 1
-
-    def finish(self) -> Episode:
-        episode = Episode(self._task, {key: np.stack(values) for key, values in self._columns.items()})
-        for key, (encoder, clip) in self._cameras.items():
-            clip.mp4 = encoder.finish()
-            episode.clips[key] = clip
-        return episode
-
-
 class DatasetWriter:
     """Gathers episodes until they fill a file. The dataset can be read once `finish` has run."""
 
-    def __init__(self, root: Path, fps: int, robot_type: str, column_names: dict[str, list[str]]) -> None:
+    def __init__(self, root: Path, fps: float, robot_type: str | None, column_names: dict[str, list[str]]) -> None:
+        fps = int(fps) if fps == int(fps) else fps
         self._root, self._fps, self._robot_type, self._column_names = root, fps, robot_type, column_names
         self._tasks: dict[str, int] = {}
         self._episodes: list[Episode] = []
         self._index: list[dict[str, Any]] = []  # One row per episode that is on disk.
-        self._n_files = self._n_rows = 0
+        self._n_files = self._n_rows = self._unwritten_bytes = 0
 
     def add(self, episode: Episode) -> None:
+        for key in [key for key in (*episode.columns, *episode.clips) if "/" in key or key.startswith(".")]:
+            raise InputError(f"LeRobot does not allow the key {key}, which could be a path. Use --rename_map.")
         rows = np.arange(len(episode))
         bookkeeping: Arrays = {
             "timestamp": (rows / self._fps).astype(np.float32),
             "frame_index": rows,
             "episode_index": np.full_like(rows, len(self._episodes)),
             "index": self._n_rows + rows,
-            "task_index": np.full_like(rows, self._tasks.setdefault(episode.task, len(self._tasks))),
+            "task_index": np.array([self._tasks.setdefault(task, len(self._tasks)) for task in episode.tasks]),
         }
-        self._episodes.append(Episode(episode.task, episode.columns | bookkeeping, dict(episode.clips)))
+        self._episodes.append(Episode(episode.tasks, episode.columns | bookkeeping, dict(episode.clips)))
         self._n_rows += len(rows)
-        if sum(map(_n_bytes, self._episodes[len(self._index) :])) >= _FILE_SIZE_MB * 2**20:
+        self._unwritten_bytes += _n_bytes(self._episodes[-1])
+        if self._unwritten_bytes >= _FILE_SIZE_MB * 2**20:
             self._write_files()
 
     def finish(self) -> None:
@@ -124,11 +77,13 @@ class DatasetWriter:
         episodes = self._episodes[len(self._index) :]
         chunk_index, file_index = divmod(self._n_files, _FILES_PER_CHUNK)
         place = {"chunk_index": chunk_index, "file_index": file_index}
-        tables = [pa.table({key: _to_arrow(values) for key, values in each.columns.items()}) for each in episodes]
-        pq.write_table(pa.concat_tables(tables), self._new(_DATA_PATH.format(**place)))
-        for key in episodes[0].clips:
+        tables = [_table(episode) for episode in episodes]
+        with pq.ParquetWriter(self._new(_DATA_PATH.format(**place)), tables[0].schema) as file:
+            for table in tables:  # A row group for each episode, so that one can be read alone.
+                file.write_table(table.cast(tables[0].schema))
+        for key in _filmed(episodes[0]):
             _join_clips(
-                [each.clips[key].mp4 for each in episodes],
+                [each.clips[key].encoded[0] for each in episodes],
                 self._fps,
                 self._new(_VIDEO_PATH.format(video_key=key, **place)),
             )
@@ -137,21 +92,21 @@ class DatasetWriter:
             self._index.append(self._index_row(episode, place, frames_before))
             frames_before += len(episode)
             # Only the statistics are needed from here on.
-            episode.clips = {key: Clip(b"", clip.shape, clip.colour_counts) for key, clip in episode.clips.items()}
-        self._n_files += 1
+            episode.clips = {key: dataclasses.replace(clip, encoded=[]) for key, clip in episode.clips.items()}
+        self._n_files, self._unwritten_bytes = self._n_files + 1, 0
 
     def _index_row(self, episode: Episode, place: dict[str, int], frames_before: int) -> dict[str, Any]:
         first = int(episode.columns["index"][0])
         row = {
             "episode_index": len(self._index),
-            "tasks": [episode.task],
+            "tasks": list(dict.fromkeys(episode.tasks)),
             "length": len(episode),
             **{f"data/{name}": number for name, number in place.items()},
             "dataset_from_index": first,
             "dataset_to_index": first + len(episode),
         }
         span = {"from_timestamp": frames_before / self._fps, "to_timestamp": (frames_before + len(episode)) / self._fps}
-        for key in episode.clips:
+        for key in _filmed(episode):
             row |= {f"videos/{key}/{name}": value for name, value in {**place, **span}.items()}
         for key, stats in _stats([episode]).items():
             row |= {f"stats/{key}/{name}": value for name, value in stats.items()}
@@ -163,17 +118,16 @@ class DatasetWriter:
             height, width, channels = clip.shape
             video = {"height": height, "width": width, "channels": channels, "fps": self._fps}
             video_info = {**video, "codec": "h264", "pix_fmt": "yuv444p", "is_depth_map": False}
-            features[key] = {
-                "dtype": "video",
-                "shape": clip.shape,
-                "names": ["height", "width", "channels"],
-                "info": {"has_audio": False, **{f"video.{name}": value for name, value in video_info.items()}},
-            }
+            features[key] = {"dtype": "image", "shape": clip.shape, "names": ["height", "width", "channels"]}
+            if clip.is_video:
+                info = {"has_audio": False, **{f"video.{name}": value for name, value in video_info.items()}}
+                features[key] |= {"dtype": "video", "info": info}
         for key, values in self._episodes[0].columns.items():
+            names = self._column_names.get(key, [])
             features[key] = {
                 "dtype": values.dtype.name,
                 "shape": values.shape[1:] or (1,),
-                "names": self._column_names.get(key),
+                "names": names if len(names) == values[0].size else None,
             }
         return {
             "codebase_version": VERSION,
@@ -187,7 +141,7 @@ class DatasetWriter:
             "video_files_size_in_mb": _FILE_SIZE_MB,
             "splits": {"train": f"0:{len(self._episodes)}"},
             "data_path": _DATA_PATH,
-            "video_path": _VIDEO_PATH if self._episodes[0].clips else None,
+            "video_path": _VIDEO_PATH if _filmed(self._episodes[0]) else None,
             "features": features,
         }
 
@@ -198,14 +152,27 @@ class DatasetWriter:
 
 
 def _n_bytes(episode: Episode) -> int:
-    return sum(values.nbytes for values in episode.columns.values()) + sum(
-        len(clip.mp4) for clip in episode.clips.values()
-    )
+    pictures = sum(len(part) for clip in episode.clips.values() for part in clip.encoded)
+    return pictures + sum(values.nbytes for values in episode.columns.values())
+
+
+def _filmed(episode: Episode) -> list[str]:
+    return [key for key, clip in episode.clips.items() if clip.is_video]
+
+
+def _table(episode: Episode) -> pa.Table:
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    pictures = {
+        key: pa.array([{"bytes": png} for png in clip.encoded], kind)
+        for key, clip in episode.clips.items()
+        if not clip.is_video
+    }
+    return pa.table(pictures | {key: _to_arrow(values) for key, values in episode.columns.items()})
 
 
 def _stats(episodes: list[Episode]) -> dict[str, Any]:
     stats = {
-        key: statistics.column_stats(np.concatenate([episode.columns[key] for episode in episodes]))
+        key: statistics.finite_stats(np.concatenate([episode.columns[key] for episode in episodes]))
         for key in episodes[0].columns
     }
     for key in episodes[0].clips:
@@ -220,12 +187,12 @@ def _stats(episodes: list[Episode]) -> dict[str, Any]:
 
 def _to_arrow(values: np.ndarray) -> pa.Array:
     array = pa.array(values.ravel())
-    for width in reversed(values.shape[1:]):
+    for width in reversed(values.shape[1:]) if values.shape[1:] != (1,) else ():  # Size 1 is stored as a scalar.
         array = pa.FixedSizeListArray.from_arrays(array, width)
     return array
 
 
-def _join_clips(clips: list[bytes], fps: int, path: Path) -> None:
+def _join_clips(clips: list[bytes], fps: float, path: Path) -> None:
     """One after the other, without encoding again. They have no B-frames, so packets come in frame order."""
     with av.open(str(path), "w", format="mp4") as joined:
         n_frames = 0
@@ -235,7 +202,7 @@ def _join_clips(clips: list[bytes], fps: int, path: Path) -> None:
                     stream = joined.add_stream_from_template(source.streams.video[0])
                 for packet in source.demux(video=0):
                     if packet.size:
-                        packet.stream, packet.time_base, packet.duration = stream, Fraction(1, fps), 1
+                        packet.stream, packet.time_base, packet.duration = stream, 1 / exact_rate(fps), 1
                         packet.pts = packet.dts = n_frames
                         joined.mux(packet)
                         n_frames += 1

@@ -1,100 +1,158 @@
-"""Reads Diffusion Policy's replay buffers: arrays under data/ with all episodes end to end, in a folder or a zip."""
+"""Diffusion Policy's replay buffers: arrays under data/ with all episodes end to end, in a folder or a zip."""
 
-import functools
-import os
+import json
+import math
+import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lerobot_like.datasets import pixels
+from lerobot_like.datasets.memo import Memo
 from lerobot_like.datasets.reader import Reader
-from lerobot_like.errors import InputError, first_line, require_extra
+from lerobot_like.datasets.store import Store
+from lerobot_like.errors import InputError, require_extra
 from lerobot_like.features import ACTION, DONE, IMAGE, REWARD, STATE, Arrays
 
+_ENDS = "meta/episode_ends"
 _KEYS = {"action": ACTION, "state": STATE, "reward": REWARD, "img": IMAGE}
-_PUSHT_SHAPES = {"state": (5,), "action": (2,), "keypoint": (9, 2)}
-_USUAL_FPS = 10  # None is stored. The paper's tasks run at this rate.
-
-
-def is_zarr(root: Path) -> bool:
-    return root.suffix == ".zip" if root.is_file() else any((root / name).exists() for name in (".zgroup", "zarr.json"))
+_PUSHT_SHAPES = {"state": (5,), "action": (2,)}
+_PUSHT_MARKS = {"keypoint": (9, 2), "img": (96, 96, 3)}  # Either will do.
+_USUAL_FPS = 10  # The paper's tasks run at this rate.
+_SAFE_CODECS = ("blosc", "zlib", "gzip", "zstd", "lz4", "bz2", "lzma", "delta", "shuffle")  # Others may unpickle.
 
 
 class ZarrReader(Reader):
-    def __init__(self, root: Path) -> None:
-        require_extra("formats", "zarr", f"the zarr dataset {root}")
-        self.root, self.fps = root, _USUAL_FPS
-        self._opened: tuple[int, Any] | None = None
-        try:
-            ends = np.asarray(self._group["meta/episode_ends"][:], np.int64)
-            shapes = {name: array.shape for name, array in sorted(self._group["data"].arrays())}
-        except Exception as error:  # zarr's kinds differ between its versions and its stores.
-            raise InputError(
-                f"{root} is not a Diffusion Policy replay buffer, with data/ and meta/episode_ends "
-                f"({first_line(error)}). Check the path, or copy it again."
-            ) from error
-        self._starts = np.append(0, ends)
+    format = "Diffusion Policy zarr"
+
+    def __init__(self, store: Store, archive: str | None, fps: float | None) -> None:
+        """With an `archive`, the buffer is that zip file in `store`."""
+        super().__init__(store)
+        require_extra("formats", "zarr", f"the zarr dataset {store.name}")
+        self.fps, self._archive = fps or _USUAL_FPS, archive
+        self._opened, self._chunks, self._whites = Memo(64), Memo(16), Memo(64)
+        self._names = self._list()
+        if not (marks := [name for name in self._names if name.endswith(f"{_ENDS}/.zarray")]):
+            raise InputError(f"{self._where('')} has no {_ENDS} in zarr format 2, as Diffusion Policy writes it.")
+        self._prefix = marks[0].removesuffix(f"{_ENDS}/.zarray")  # A zip may hold the folder, or its contents.
+        self._starts = np.append(0, self._read(_ENDS, 0, self._array(_ENDS).shape[0])).astype(np.int64)
         if (np.diff(self._starts) <= 0).any():
-            raise InputError(f"meta/episode_ends in {root} does not rise from one episode to the next. Mend it.")
+            raise InputError(f"{self._where(_ENDS)} does not rise from one episode to the next. Mend it.")
+        self.episodes = list(range(len(self._starts) - 1))
+
+        data = f"{self._prefix}data/"
+        names = [
+            name[len(data) : -len("/.zarray")]
+            for name in self._names
+            if name.startswith(data) and name.endswith("/.zarray")
+        ]
+        shapes = {name: array.shape for name in names if (array := self._array(f"data/{name}")) is not None}
         for name, shape in shapes.items():
-            if shape[:1] < (self._starts[-1],):
-                raise InputError(f"data/{name} in {root} is {shape}, but the episodes have {ends[-1]} rows. Mend it.")
-        self.lengths = dict(enumerate(np.diff(self._starts).tolist()))
+            self._check(name, shape)
         self._cameras = {
-            _KEYS.get(name, f"observation.images.{name}"): name
+            _KEYS.get(name, f"observation.images.{name.replace('/', '.')}"): name
             for name, shape in shapes.items()
-            if len(shape) == 4 and shape[-1] == 3
+            if pixels.is_picture_shape(shape[1:])
         }
-        self.camera_keys = list(self._cameras)
-        self._numeric = [name for name in shapes if name not in self._cameras.values()]
-        self._is_pusht = all(shapes.get(name, ())[1:] == shape for name, shape in _PUSHT_SHAPES.items())
-        self.tasks = {0: root.name.split(".")[0]}
+        self._numeric = [name for name, shape in shapes.items() if len(shape) <= 3]
+        row_shapes = {name: shape[1:] for name, shape in shapes.items()}.items()
+        self._is_pusht = _PUSHT_SHAPES.items() <= row_shapes and bool(_PUSHT_MARKS.items() & row_shapes)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_opened": None}
+    def cameras(self, episodes: list[int]) -> list[str]:
+        return list(self._cameras)
 
-    def read_columns(self, episodes: list[int]) -> Arrays:
-        whole = {_KEYS.get(name, f"observation.{name}"): self._read(name, slice(None)) for name in self._numeric}
-        pieces = []
-        for episode in episodes:
-            start, stop = self._starts[episode : episode + 2]
-            piece = {key: values[start:stop] for key, values in whole.items() if values.dtype.kind in "fiub"}
-            if self._is_pusht:
-                from lerobot_like.datasets import pusht
+    def length(self, episode: int) -> int:
+        return int(self._starts[episode + 1] - self._starts[episode])
 
-                piece |= pusht.derived_columns(piece[STATE])
-            pieces.append(piece | {DONE: np.arange(start, stop) == stop - 1})
-        return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+    def read_columns(self, episode: int) -> Arrays:
+        start, stop = self._starts[episode : episode + 2].tolist()
+        columns = {
+            _KEYS.get(name, f"observation.{name.replace('/', '.')}"): self._read(f"data/{name}", start, stop)
+            for name in self._numeric
+        }
+        if self._is_pusht:
+            from lerobot_like.datasets import pusht
+
+            columns |= pusht.derived_columns(columns[STATE])
+        return columns | {DONE: np.arange(start, stop) == stop - 1}
 
     def read_frames(self, key: str, episode: int, rows: range) -> Iterator[np.ndarray]:
-        name, first = self._cameras[key], int(self._starts[episode])
-        stride = self._group["data"][name].chunks[0]
-        for start in range(first + rows.start, first + rows.stop, stride):
-            pictures = self._read(name, slice(start, min(start + stride, first + rows.stop)))
-            yield from pictures if pictures.dtype == np.uint8 else pictures.round().clip(0, 255).astype(np.uint8)
+        name, first = f"data/{self._cameras[key]}", int(self._starts[episode])
+        white = self._whites.get(
+            name, lambda: pixels.full_scale(self._read(name, row, row + 1) for row in range(self._starts[-1]))
+        )
+        for row in rows:
+            with self.store.reading(self._archive or name):
+                picture = pixels.as_levels(self._read(name, first + row, first + row + 1)[0], white)
+            yield picture
 
-    def frame_sources(self, key: str, episode: int) -> list[Path]:
-        return self._sources[key]
+    def files(self, episode: int, cameras: list[str]) -> dict[str, bool]:
+        return {}
 
-    @functools.cached_property
-    def _sources(self) -> dict[str, list[Path]]:
-        if self.root.is_file():
-            return {key: [self.root] for key in self._cameras}
-        index = list((self.root / "meta").rglob("*"))
-        return {key: [*(self.root / "data" / name).rglob("*"), *index] for key, name in self._cameras.items()}
+    def shared_files(self, key: str) -> list[str]:
+        if self._archive:
+            return [self._archive]
+        return [name for name in self._names if name.startswith((f"data/{self._cameras[key]}/", _ENDS))]
 
-    @property
-    def _group(self) -> Any:
-        if self._opened is None or self._opened[0] != os.getpid():  # A forked worker must not share a zip's cursor.
-            import zarr
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
+        where, array = self._where(f"data/{name}"), self._array(f"data/{name}")
+        if shape[:1] < (self._starts[-1],):
+            raise InputError(f"{where} is {shape}, but the episodes have {self._starts[-1]} rows. Mend it.")
+        # zarr reads a missing chunk as zeros without a word. Only what may well be all zeros gets away with that.
+        folder = f"{self._prefix}data/{name}/"
+        present = sum(each.startswith(folder) and each[len(folder) :][:1].isdigit() for each in self._names)
+        if (
+            missing := math.prod(-(-size // part) for size, part in zip(shape, array.chunks, strict=True)) - present
+        ) > 0:
+            if name in ("action", "state") or len(shape) == 4:
+                raise InputError(
+                    f"{where} lacks {missing} of its chunk files. Copy or download it again; or, if they are meant "
+                    "to be all zeros, write it with zarr's write_empty_chunks=True."
+                )
+            self.note(f"chunks {name}", f"{where} lacks {missing} of its chunk files, which are read as zeros.")
 
-            store: Any = zarr.storage.ZipStore(self.root, mode="r") if self.root.is_file() else str(self.root)
-            self._opened = os.getpid(), zarr.open_group(store, mode="r")
-        return self._opened[1]
+    def _list(self) -> list[str]:
+        if not self._archive:
+            return self.store.files()
+        with self.store.open(self._archive) as file, self.store.reading(self._archive):
+            return sorted(zipfile.ZipFile(file).namelist())
 
-    def _read(self, name: str, rows: slice) -> np.ndarray:
-        try:
-            return self._group["data"][name][rows]
-        except Exception as error:
-            raise InputError(f"cannot read data/{name} in {self.root}: {first_line(error)}. Copy it again.") from error
+    def _where(self, name: str) -> str:
+        return self.store.where("/".join(filter(None, (self._archive, name))))
+
+    def _array(self, name: str) -> Any:
+        return self._opened.get(name, lambda: self._open(f"{self._prefix}{name}"))
+
+    def _open(self, name: str) -> Any:
+        import zarr
+
+        location = self._opened.get("", self.store.location)
+        with self.store.reading(self._archive or name):
+            if self._archive:
+                with self.store.open(self._archive) as file:
+                    layout = json.loads(zipfile.ZipFile(file).read(f"{name}/.zarray"))
+            else:
+                (layout,) = self.store.read_json(f"{name}/.zarray")
+            if not re.fullmatch(r"[<>|][fiub]\d", str(layout["dtype"])):
+                return None  # Text or objects, which are never opened.
+            codecs = [codec["id"] for codec in (layout["compressor"], *(layout.get("filters") or ())) if codec]
+            if unsafe := [codec for codec in codecs if codec not in _SAFE_CODECS]:
+                raise InputError(f"{self._where(name)} uses the codec {unsafe[0]}. Store it with blosc instead.")
+            store: Any = (
+                zarr.storage.ZipStore(Path(location, self._archive), mode="r") if self._archive else str(location)
+            )
+            return zarr.open_array(store, path=name, mode="r")
+
+    def _read(self, name: str, start: int, stop: int) -> np.ndarray:
+        """By whole chunks, of which the latest are kept: a chunk holds many rows, and is decompressed as one."""
+        array, pieces = self._array(name), []
+        size = array.chunks[0]
+        latest = self._chunks.get(name, lambda: Memo(2))
+        with self.store.reading(self._archive or name):
+            for first in range(start // size * size, stop, size):
+                chunk = latest.get(first, lambda first=first: array[first : first + size])  # type: ignore[misc]
+                pieces.append(chunk[max(0, start - first) : stop - first])
+        return np.concatenate(pieces) if pieces else np.empty(0)

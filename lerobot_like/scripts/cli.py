@@ -7,6 +7,8 @@ VERBS = {
     "train": "Train a policy, and evaluate it as it learns.",
     "eval": "Score a checkpoint in simulation.",
     "record": "Record scripted demonstrations as a LeRobot v3.0 dataset.",
+    "inspect": "Describe a dataset, and find what is wrong with it.",
+    "convert": "Write any readable dataset as LeRobot v3.0.",
     "export": "Write a policy as a checkpoint that LeRobot loads.",
 }
 

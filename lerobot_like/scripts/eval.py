@@ -18,6 +18,7 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
     checks.check_fits_env(config.policy, env)
     config.eval.seeds("--seed")
     config.backend.resolve(world_size(config.num_processes))
+    checks.check_policy_fits_backend(config.policy, config.backend, is_training=False)
 
     def work() -> None:
         from lerobot_like.backends.device_env import set_arithmetic

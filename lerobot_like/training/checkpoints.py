@@ -26,6 +26,7 @@ class Progress:
     dataset_fingerprint: str | None
     wandb_run_id: str | None
     unlogged_totals: dict[str, list[float]]
+    stream_layout: list[int] | None = None  # Ranks, workers and buffer size: with the step, they give its position.
 
 
 def save_checkpoint(

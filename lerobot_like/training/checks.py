@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 
 from lerobot_like import console
 from lerobot_like.backends import deepspeed_config, launch
+from lerobot_like.backends.config import BackendConfig
 from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError, require_extra
 from lerobot_like.features import Feature, camera_keys
@@ -26,8 +28,11 @@ def check_train(config: TrainConfig, n_processes: int) -> None:
     _check_backend(config, n_processes)
     if config.wandb.enable:
         require_extra("wandb", "wandb", "--wandb.enable")
-    if config.dataset.is_given:
-        config.dataset.folder()
+    config.dataset.check_outside(config.output_dir or Path("outputs"))
+    if config.eval_steps and not config.dataset.eval_split:
+        raise InputError("--eval_steps validates on held-out episodes. Hold some out, as in --dataset.eval_split=0.1.")
+    if config.dataset.eval_split and not config.has_dataset:
+        raise InputError("--dataset.eval_split needs a dataset to hold episodes out of. Set --dataset.root.")
     if config.evaluates:
         config.eval.seeds()
 
@@ -49,13 +54,26 @@ def _check_backend(config: TrainConfig, n_processes: int) -> None:
     if backend.resolve(n_processes) == "deepspeed":
         deepspeed_config.derive(backend, config.full_optimizer().grad_clip_norm)
     backend.check_supports(config.precision, config.compile)
+    check_policy_fits_backend(config.policy, backend, is_training=True)
     periods = {"save_freq": config.save_freq, "eval_freq": config.eval_freq if config.evaluates else 0}
+    periods["eval_steps"] = config.eval_steps or 0
     for name, period in periods.items():
         if period % backend.steps_in_a_round and period < config.steps:
             raise InputError(
                 f"--{name}={period} falls between averagings, which come every --backend.sync_every="
                 f"{backend.sync_every} steps. Use {_near(period, backend.sync_every)}."
             )
+
+
+def check_policy_fits_backend(policy: PolicyConfig, backend: BackendConfig, is_training: bool) -> None:
+    clashes = {"xla": ["compile_model"]}
+    if is_training:
+        clashes = {"xla": ["compile_model", "gradient_checkpointing"], "deepspeed": ["compile_model"]}
+    elif backend.type in ("fsdp", "deepspeed", "local_sgd"):
+        console.warn(f"{backend.type} is a way to train. Here each process runs a whole copy of the policy.")
+    for name in clashes.get(backend.type, []):
+        if getattr(policy, name, False):
+            raise InputError(f"--policy.{name} does not work with --backend.type={backend.type}. Set it to false.")
 
 
 def _check_online(config: TrainConfig) -> None:
@@ -77,6 +95,8 @@ def _check_online(config: TrainConfig) -> None:
         raise InputError("--online.offline_steps needs a dataset to take them on. Set --dataset.root.")
     if online.capacity <= config.env.time_limit:
         raise InputError(f"--online.capacity cannot hold one episode. Use {config.env.time_limit + 1} or more.")
+    if config.dataset.streaming:
+        raise InputError("online training cannot mix with a stream. Drop --dataset.streaming.")
     if config.num_workers:
         raise InputError("online batches depend on the latest weights, so no worker can make them. Drop --num_workers.")
 

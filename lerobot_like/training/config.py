@@ -120,6 +120,10 @@ class TrainConfig:
     log_freq: int = setting(200, "Steps between lines of metrics. 0 is off.", at_least=0)
     save_freq: int = setting(20_000, "Steps between checkpoints. 0 is off. The last step is always saved.", at_least=0)
     eval_freq: int = setting(20_000, "Steps between evaluations, with one at the end. 0 is off.", at_least=0)
+    eval_steps: int | None = setting(
+        None, "Steps between validations on --dataset.eval_split. By default at each save. 0 is off.", at_least=0
+    )
+    max_eval_samples: int = setting(256, "The most held-out samples that a validation reads.", at_least=1)
     num_processes: int = setting(1, _PROCESSES_HELP, at_least=1, at_most=256)
     num_workers: int | None = setting(
         None, "Loader processes per rank. By default 0 on a CPU, else up to 4.", at_least=0, at_most=256
@@ -173,8 +177,15 @@ class TrainConfig:
     def evaluates(self) -> bool:
         return self.env is not None and self.eval_freq > 0
 
+    @property
+    def validates(self) -> bool:
+        return self.dataset.eval_split > 0 and self.eval_steps != 0
+
     def logs_at(self, step: int) -> bool:
-        return _is_due(step, self.log_freq)
+        return _is_due(step, self.log_freq) or self.validates_at(step)
+
+    def validates_at(self, step: int) -> bool:
+        return self.validates and (_is_due(step, self.eval_steps or self.save_freq) or step == self.steps)
 
     def saves_at(self, step: int) -> bool:
         return _is_due(step, self.save_freq) or step == self.steps
@@ -212,6 +223,23 @@ class RecordConfig(DemonstrationsConfig):
 
     env: EnvConfig | None = None
     backend: BackendConfig = field(default_factory=BackendConfig)
+
+
+@dataclass
+class InspectConfig:
+    """Describe a dataset, and read all of it to find what is wrong with it."""
+
+    output_dir: Path | None = setting(None, "By default a new folder under outputs.")
+    rename_map: dict[str, str] = setting({}, "Give keys other names, as in '{state: observation.state}'.")
+
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+
+
+@dataclass
+class ConvertConfig(InspectConfig):
+    """Write any readable dataset as LeRobot v3.0."""
+
+    lossless: bool = setting(False, "Keep pictures as PNG in the tables, not as H.264 videos.")
 
 
 @dataclass

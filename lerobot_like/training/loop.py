@@ -19,6 +19,7 @@ def run_steps(
     batches: Iterable[Batch],
     updater: Updater,
     evaluate: Callable[[], Score],
+    validate: Callable[[], dict[str, float]],
     meter: Meter,
     tracker: Tracker,
     watch: Watch,
@@ -34,7 +35,9 @@ def run_steps(
 
             stop_signal = watch.poll(step, force=config.saves_at(step) or config.evaluates_at(step))
             if config.logs_at(step):
-                tracker.log(step, {**meter.take_means(), "lr": updater.base_lr * lr_scale})
+                means = {**meter.take_means(), "lr": updater.base_lr * lr_scale}
+                with meter.paused():
+                    tracker.log(step, {**means, **validate()} if config.validates_at(step) else means)
             if config.saves_at(step) or stop_signal:
                 with meter.paused():
                     tracker.save(step, meter.totals())

@@ -12,7 +12,8 @@ import numpy as np
 
 from lerobot_like import console, files
 from lerobot_like.backends.device_env import DeviceEnv
-from lerobot_like.datasets.writer import DatasetWriter, Episode, EpisodeBuilder
+from lerobot_like.datasets.episode import Episode, EpisodeBuilder
+from lerobot_like.datasets.writer import DatasetWriter
 from lerobot_like.envs import EnvConfig
 from lerobot_like.envs.simulator import Simulator, UnstableSimulation
 from lerobot_like.errors import InputError

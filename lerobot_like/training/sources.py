@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -15,10 +15,11 @@ from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError, first_line
 from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of, find_policy, is_lerobots, read_policy_settings
 from lerobot_like.settings import YAML_ERRORS, build, to_dict, user_path
-from lerobot_like.training.config import ExportConfig, RecordConfig, ScoreConfig, TrainConfig
+from lerobot_like.training.config import ExportConfig, InspectConfig, RecordConfig, ScoreConfig, TrainConfig
 from lerobot_like.training.run_folder import FORMAT_VERSION, STATE_FOLDER, TRAIN_CONFIG_FILE
 
 Values = dict[str, Any]
+Job = TypeVar("Job", bound=InspectConfig)
 
 _PRESETS = Path(__file__).parents[1] / "presets"
 
@@ -34,6 +35,10 @@ _RECIPE = (
     "record.",
     "rename_map.",
     "dataset.resize",
+    "dataset.cameras",
+    "dataset.eval_split",
+    "dataset.streaming",
+    "dataset.image_transforms.",
     "dataset.episodes",
     "dataset.use_imagenet_stats",
 )
@@ -122,6 +127,14 @@ def resolve_export(flags: Values) -> ExportConfig:
     return config
 
 
+def resolve_dataset_job(kind: type[Job], flags: Values) -> Job:
+    flags = dict(flags)
+    config = build(kind, merge(_read_config(_config_path(flags)), flags))
+    if not config.dataset.is_given:
+        raise InputError("there is no dataset. Set --dataset.root or --dataset.repo_id.")
+    return config
+
+
 def resolve_record(flags: Values) -> RecordConfig:
     flags = dict(flags)
     preset = _read_preset(flags.pop("preset", None))
@@ -193,18 +206,21 @@ def _from_policy(folder: Path, with_env: bool) -> Values:
         trained = _read_config(folder / TRAIN_CONFIG_FILE)
         values["eval"] = {"seen_seeds": _group(trained, "eval").get("seen_seeds", [])}
         if with_env and is_lerobots(folder):
-            values["env"] = _lerobots_env(_group(trained, "env"))
+            values["env"] = _lerobots_env(_group(trained, "env"), values["policy"])
         elif with_env:
             values["env"] = trained.get("env") or trained.get("recorded_env")
     return values
 
 
-def _lerobots_env(theirs: Values) -> Values | None:
+def _lerobots_env(theirs: Values, policy: Values) -> Values | None:
     """Its other fields follow from these, or concern only its videos."""
     if theirs.get("type") not in ("aloha", "pusht"):
         return None
-    names = ("type", "task", "episode_length", "obs_type", "observation_height", "observation_width")
+    names = ("type", "task", "episode_length", "obs_type")
     env = {name: theirs[name] for name in names if theirs.get(name) is not None}
+    for feature in policy["input_features"].values():  # The size that its config states need not be the one used.
+        if feature["type"] == "VISUAL":
+            env |= dict(zip(("observation_height", "observation_width"), feature["shape"][1:], strict=False))
     return env | {"obs_type": "pixels_agent_pos"} if env.get("obs_type") == "pixels" else env
 
 
@@ -243,10 +259,14 @@ def _find_start(basics: TrainConfig, config_path: Path | None, names_output_dir:
 
 def _refuse_another_recipe(saved: TrainConfig, config: TrainConfig) -> None:
     before, now = dict(_flatten(to_dict(saved))), dict(_flatten(to_dict(config)))
+    # Online, the environment and the way of acting make the data.
+    recipe, free = (
+        ((*_RECIPE, "env."), set(_FREE) - {"policy.n_action_steps"}) if saved.is_online else (_RECIPE, set(_FREE))
+    )
     changes = [
         f"--{flag} was {before.get(flag)} and is now {now.get(flag)}"
         for flag in before | now
-        if flag.startswith(_RECIPE) and flag not in _FREE and before.get(flag) != now.get(flag)
+        if flag.startswith(recipe) and flag not in free and before.get(flag) != now.get(flag)
     ]
     if changes:
         raise InputError(

@@ -66,6 +66,7 @@ class Tracker:
                 self._start.dataset_fingerprint,
                 self._wandb_run_id,
                 unlogged_totals,
+                self._start.stream_layout,
             )
             replay = self._experience.state() if self._experience else {}
             save_checkpoint(self._run, self._config, progress, weights, state, replay)

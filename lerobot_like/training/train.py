@@ -11,12 +11,13 @@ from lerobot_like.backends.device_env import DeviceEnv, check_precision, set_ari
 from lerobot_like.backends.factory import make_updater, open_devices
 from lerobot_like.backends.updater import UpdateRule
 from lerobot_like.datasets.dataset import Dataset
+from lerobot_like.datasets.stream import Stream
 from lerobot_like.errors import InputError
 from lerobot_like.policies.locate import POLICY_FOLDER
 from lerobot_like.policies.policy import Policy
 from lerobot_like.policies.storage import restore_policy
 from lerobot_like.training import checkpoints, checks, data
-from lerobot_like.training.batches import Batches, MixedBatches
+from lerobot_like.training.batches import Batches, MixedBatches, StreamedBatches, count_workers
 from lerobot_like.training.checkpoints import Progress
 from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Evaluator, Score
@@ -26,6 +27,7 @@ from lerobot_like.training.online import Experience
 from lerobot_like.training.run_folder import RunFolder, default_output_dir
 from lerobot_like.training.sources import Start
 from lerobot_like.training.tracker import Tracker
+from lerobot_like.training.validation import Validator
 from lerobot_like.training.watch import Watch
 
 
@@ -52,13 +54,14 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         checks.check_videos(config.eval, config.env)
     _announce(config, devices)
 
-    policy, dataset, experience = _policy_and_data(config, start, devices)
+    policy, dataset, held_out, experience = _policy_and_data(config, start, devices)
     progress = _progress_so_far(config, start, dataset, devices)
     evaluator = Evaluator(config.env, config.eval, devices) if config.env and config.evaluates else None
-    if dataset:
+    validator = Validator(held_out, config, devices) if held_out else None
+    if isinstance(dataset, Dataset):
         dataset.fill_cache(config.policy.input_features, devices.local_rank, devices.local_world_size)
 
-    plain_copy = copy.deepcopy(policy) if evaluator or experience else policy
+    plain_copy = copy.deepcopy(policy) if evaluator or validator or experience else policy
     state = checkpoints.read_updater_state(start.checkpoint) if start.checkpoint else None
     updater = make_updater(policy, devices, _update_rule(config), state)
     del state
@@ -72,12 +75,18 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         assert evaluator is not None
         return evaluator.score(current_policy())
 
-    steps = range(progress.step + 1, config.steps + 1)
-    sampling = dataset, config.policy, config.batch_size, config.seed, devices.rank, devices.world_size
-    batches = Batches(*sampling)
+    def validate() -> dict[str, float]:
+        assert validator is not None
+        return validator.score(current_policy())
+
+    steps, place = range(progress.step + 1, config.steps + 1), (devices.rank, devices.world_size)
     if experience:
         refill = functools.partial(experience.play_if_due, current_policy=current_policy)
-        batches = MixedBatches(experience.buffer, config.online.replay_share, refill, *sampling)
+        batches: Batches = MixedBatches(experience.buffer, refill, dataset, config, *place)
+    elif isinstance(dataset, Stream):
+        batches = StreamedBatches(dataset, config, *place, count_workers(config, devices))
+    else:
+        batches = Batches(dataset, config, *place)
     # Once more: another run may have taken the folder during a long recording.
     devices.on_main(lambda: run.check_usable(may_hold_run=start.in_place))
     watch = Watch(devices, gradients_may_overflow=config.precision == "fp16")
@@ -86,9 +95,9 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         is_owed = start.checkpoint and start.in_place and config.evaluates_at(progress.step)
         if is_owed and not devices.on_main(run.evaluation(progress.step).exists):
             tracker.log_score(progress.step, evaluate())
-        meter = Meter(devices, config.batch_size, progress.unlogged_totals, enabled=config.log_freq > 0)
-        with contextlib.closing(batches.stream(steps, devices, config.num_workers)) as stream:
-            run_steps(config, steps, stream, updater, evaluate, meter, tracker, watch)
+        meter = Meter(devices, config.batch_size, progress.unlogged_totals, config.log_freq > 0 or config.validates)
+        with contextlib.closing(batches.stream(steps, devices)) as stream:
+            run_steps(config, steps, stream, updater, evaluate, validate, meter, tracker, watch)
     console.say(f"done: {config.steps} steps, in {run.root}")
 
 
@@ -109,22 +118,21 @@ def _announce(config: TrainConfig, devices: DeviceEnv) -> None:
 
 def _policy_and_data(
     config: TrainConfig, start: Start, devices: DeviceEnv
-) -> tuple[Policy, Dataset | None, Experience | None]:
-    dataset = data.open_given(config)
+) -> tuple[Policy, Dataset | Stream | None, Dataset | None, Experience | None]:
+    dataset, held_out = data.open_given(config) if config.dataset.is_given else (None, None)
     data.fit_policy(config, dataset)
     takes_stats = not start.checkpoint and not (config.keep_stats or (config.policy.path and not config.has_dataset))
     if takes_stats:
         config.policy.normalization_eps = None
     policy = _initial_policy(config, start, takes_stats)  # Before a recording, which takes minutes, since it can fail.
     if dataset is None and config.has_dataset:
-        dataset = data.open_recorded(config, devices)
+        dataset, held_out = data.open_recorded(config, devices)
 
     experience = Experience(config, devices) if config.is_online else None
     stats = None
     if dataset:
-        data.check_dataset(config, dataset)
+        data.check_dataset(config, dataset, held_out)
         stats = dataset.stats(config.policy.features, config.dataset.use_imagenet_stats) if takes_stats else None
-        console.say(f"dataset: {len(dataset.episodes)} episodes, {len(dataset)} frames")
     if experience and start.checkpoint:
         experience.restore(checkpoints.read_replay(start.checkpoint))
     elif experience and not dataset:
@@ -134,7 +142,7 @@ def _policy_and_data(
 
     size = sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad)
     console.say(f"policy: {size / 1e6:.2f}M parameters, reading {', '.join(config.policy.input_features)}")
-    return policy, dataset, experience
+    return policy, dataset, held_out, experience
 
 
 def _initial_policy(config: TrainConfig, start: Start, takes_stats: bool) -> Policy:
@@ -149,10 +157,15 @@ def _initial_policy(config: TrainConfig, start: Start, takes_stats: bool) -> Pol
     return policy
 
 
-def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset | None, devices: DeviceEnv) -> Progress:
+def _progress_so_far(
+    config: TrainConfig, start: Start, dataset: Dataset | Stream | None, devices: DeviceEnv
+) -> Progress:
     fingerprint = dataset.fingerprint() if dataset else None
+    layout = None
+    if config.dataset.streaming:
+        layout = [devices.world_size, max(1, count_workers(config, devices)), config.dataset.buffer_size]
     if not start.checkpoint:
-        return Progress(0, config.steps, devices.world_size, fingerprint, None, {})
+        return Progress(0, config.steps, devices.world_size, fingerprint, None, {}, layout)
     progress = checkpoints.read_progress(start.checkpoint)
     if progress.step > config.steps or (progress.step == config.steps and not start.in_place):
         raise InputError(
@@ -160,12 +173,18 @@ def _progress_so_far(config: TrainConfig, start: Start, dataset: Dataset | None,
         )
     if progress.dataset_fingerprint != fingerprint:
         raise InputError(
-            f"the dataset in {dataset and dataset.root} is not the one that this run was trained on: its episodes "
-            "differ. Give that one with --dataset.root, or start a new run from these weights with --policy.path."
+            f"the dataset in {dataset and dataset.source.name} is not the one that this run was trained on: its "
+            "episodes differ. Give that one with --dataset.root, or start anew from these weights with --policy.path."
         )
     console.say(f"resuming after step {progress.step} of {config.steps}, from {start.checkpoint}")
     if progress.world_size != devices.world_size:
         console.say(f"it was saved by {progress.world_size} processes, so the run will not be the same bit for bit")
+    if progress.stream_layout != layout:
+        console.warn(
+            "the processes, workers or --dataset.buffer_size have changed, so the stream is dealt anew: in this pass, "
+            "some frames will come twice and some not at all."
+        )
+        progress.stream_layout = layout
     schedule = config.schedule()
     if progress.steps != config.steps and schedule.type != "constant" and not schedule.num_decay_steps:
         console.warn(

@@ -36,7 +36,7 @@ class GymEnv(Simulator):
         for key, parts in self.config.layout.parts.items():
             found = [(functools.reduce(operator.getitem, way, self._seen), space) for way, space in parts]
             if stock.is_picture(parts[0][1]):
-                observation[key] = np.array(found[0][0], np.uint8)
+                observation[key] = stock.as_rgb(found[0][0])
             else:
                 flat: Any = [spaces.flatten(space, value) for value, space in found]
                 observation[key] = np.concatenate(flat).astype(np.float32)

@@ -53,7 +53,7 @@ def make(config: GymConfig, time_limit: int | None) -> gymnasium.Env:
 
 def inspect(config: GymConfig) -> Layout:
     with make(config, config.episode_length) as env:
-        actions, time_limit = env.action_space, env.spec and env.spec.max_episode_steps
+        actions, time_limit = env.action_space, env.spec.max_episode_steps if env.spec else None
         if not isinstance(actions, spaces.Box) or actions.dtype is None or actions.dtype.kind != "f":
             raise InputError(f"the actions of {config.task} are {actions}. Choose a task with continuous ones.")
         if not time_limit:
@@ -79,7 +79,16 @@ def try_rendering(config: GymConfig) -> None:
 
 
 def is_picture(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.shape[2:] == (3,)
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
+        return False
+    return len(space.shape) == 2 or (len(space.shape) == 3 and bool({1, 3} & {space.shape[0], space.shape[2]}))
+
+
+def as_rgb(picture: np.ndarray) -> np.ndarray:
+    """A copy as (height, width, 3), from colour or grey with the channels first, last or absent."""
+    picture = np.atleast_3d(picture)
+    picture = picture if picture.shape[2] in (1, 3) else np.moveaxis(picture, 0, 2)
+    return np.array(np.broadcast_to(picture, (*picture.shape[:2], 3)), np.uint8, order="C")
 
 
 def _leaves(space: spaces.Space, way: tuple[Any, ...] = ()) -> Iterator[Part]:
@@ -100,4 +109,4 @@ def _key(way: tuple[Any, ...], space: spaces.Space) -> str:
 def _feature(key: str, parts: list[Part]) -> Feature:
     if key in (STATE, ENV_STATE):
         return Feature("STATE" if key == STATE else "ENV", (sum(spaces.flatdim(space) for _, space in parts),))
-    return Feature("VISUAL", (3, *(parts[0][1].shape or ())[:2]))
+    return Feature("VISUAL", (3, *as_rgb(np.zeros(parts[0][1].shape or ())).shape[:2]))

@@ -1,7 +1,9 @@
 """Writing a policy as a `pretrained_model` folder for LeRobot 0.7.1."""
 
 import dataclasses
+import json
 import math
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -50,7 +52,7 @@ def export_policy(policy: Policy, folder: Path) -> None:
             files.write_json(partial / file, {"name": name, "steps": steps})
     if rename_map:
         console.warn(
-            f"LeRobot's commands replace a saved renaming with their own, so give them --rename_map={rename_map}"
+            f"LeRobot's commands drop a saved renaming, so give them --rename_map={shlex.quote(json.dumps(rename_map))}"
         )
 
 

@@ -1,0 +1,98 @@
+"""Time to open a dataset, and a loader worker's private memory, at two sizes: python -m benchmarks.dataset_scale
+
+The datasets are synthetic: 400 rows in an episode, 14 joints, and one 16x16 camera in H.264.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from lerobot_like.backends.device_env import DeviceEnv
+from lerobot_like.datasets.config import DatasetConfig
+from lerobot_like.datasets.dataset import Dataset
+from lerobot_like.datasets.episode import EpisodeBuilder
+from lerobot_like.datasets.source import Source
+from lerobot_like.datasets.stream import Stream
+from lerobot_like.datasets.writer import DatasetWriter
+from lerobot_like.policies import ACTConfig
+from lerobot_like.training.batches import Batches, StreamedBatches
+from lerobot_like.training.config import TrainConfig
+
+ROWS, CAMERA, STEPS = 400, "observation.images.top", 100
+
+
+def write(root, n_episodes):
+    """As v3.0, and as v2.1 with the same episodes."""
+    generator, builder = np.random.default_rng(0), EpisodeBuilder("wiggle", 50)
+    for row in range(ROWS):
+        builder.add_picture(CAMERA, np.full((16, 16, 3), row % 256, np.uint8))
+    episode = builder.finish({"action": np.zeros((ROWS, 14), np.float32)})
+    writer = DatasetWriter(root / "v3", 50, None, {})
+    for _ in range(n_episodes):
+        episode.columns = {key: generator.random((ROWS, 14), np.float32) for key in ("observation.state", "action")}
+        writer.add(episode)
+    writer.finish()
+
+    for folder in "meta", "data/chunk-000", f"videos/chunk-000/{CAMERA}":
+        (root / "v2" / folder).mkdir(parents=True)
+    table = pa.concat_tables(map(pq.read_table, sorted(root.glob("v3/data/*/*"))))
+    for index in range(n_episodes):
+        pq.write_table(table.slice(index * ROWS, ROWS), root / f"v2/data/chunk-000/episode_{index:06d}.parquet")
+        (root / f"v2/videos/chunk-000/{CAMERA}/episode_{index:06d}.mp4").write_bytes(episode.clips[CAMERA].encoded[0])
+    info = {"fps": 50, "features": json.loads((root / "v3/meta/info.json").read_text())["features"]}
+    (root / "v2/meta/info.json").write_text(json.dumps(info))
+
+
+def measure(root, mode):
+    settings = DatasetConfig(root=root, streaming=mode == "streaming", cache=False)
+    started = time.perf_counter()
+    source = Source(settings)
+    source.check_whole()
+    dataset = (Stream if settings.streaming else Dataset)(source, source.episodes)
+    dataset.stats(dataset.features, use_imagenet_stats=True)
+    open_s = time.perf_counter() - started
+
+    config = TrainConfig(
+        policy=ACTConfig().fitted_to(dataset.features, ""), dataset=settings, batch_size=32, num_workers=1
+    )
+    batches = StreamedBatches(dataset, config, 0, 1, 1) if settings.streaming else Batches(dataset, config)
+    for step, _ in enumerate(batches.stream(range(1, STEPS + 50), DeviceEnv(torch.device("cpu"))), 1):
+        if step == STEPS:
+            (worker,) = psutil.Process().children()
+            private_mb = worker.memory_full_info().uss / 1e6
+    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    print(f"| {len(dataset.episodes):,} | {len(dataset):,} | {open_s:.1f} s | {private_mb:.0f} MB | {peak_mb:.0f} MB |")
+
+
+if sys.argv[1:2] == ["measure"]:
+    measure(*sys.argv[2:])
+elif sys.argv[1:2] == ["write"]:
+    write(Path(sys.argv[2]), int(sys.argv[3]))
+else:
+    print("| Dataset | Episodes | Rows | To open | A worker's private memory | The main process's peak |")
+    with tempfile.TemporaryDirectory() as folder:
+
+        def apart(*arguments):
+            """In a fresh process, so that no figure holds another's memory."""
+            command = [sys.executable, "-m", "benchmarks.dataset_scale", *map(str, arguments)]
+            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+        for n_episodes in 500, 5000:
+            apart("write", f"{folder}/{n_episodes}", n_episodes)
+        for layout, mode in ("v3", "in place"), ("v2", "in place"), ("v3", "streaming"):
+            for n_episodes in 500, 5000:
+                print(
+                    f"| {layout}, {mode}",
+                    apart("measure", f"{folder}/{n_episodes}/{layout}", mode).splitlines()[-1],
+                    flush=True,
+                )
