@@ -9,7 +9,8 @@ from lerobot_like import InputError
 from lerobot_like.scripts.flags import parse_flags
 from lerobot_like.settings import build, to_dict
 from lerobot_like.training.config import EvalConfig, SchedulerConfig, TrainConfig
-from lerobot_like.training.sources import merge, preset_names, resolve_train
+from lerobot_like.training.layers import merge, preset_names
+from lerobot_like.training.sources import resolve_train
 from tests.helpers import run_apart
 
 

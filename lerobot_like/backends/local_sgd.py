@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ class LocalSgdUpdater(Updater):
         super().__init__(model, devices, rule, state)
         # NCCL would bring every rank's state onto the first GPU.
         timeout = timedelta(seconds=devices.config.timeout_s)
-        self._between_hosts = None if devices.gpu is None else dist.new_group(backend="gloo", timeout=timeout)
+        self._between_hosts: Any = None if devices.gpu is None else dist.new_group(backend="gloo", timeout=timeout)
 
     def weights(self, keep: bool = True) -> Tensors:
         weights = {name: tensor.detach().clone() for name, tensor in self._whole_weights(averaged=True)}

@@ -52,6 +52,7 @@ class Inspection:
     _tallies: dict[str, _Tally] = field(default_factory=dict)
     _cameras: dict[str, tuple[int, ...]] = field(default_factory=dict)
     _found: dict[str, list[int]] = field(default_factory=dict)  # Each problem's episodes.
+    _missing: dict[str, list[int]] = field(default_factory=dict)  # Likewise for each file.
     _strips: dict[str, list[Image.Image]] = field(default_factory=dict)
 
     def read_all(self) -> None:
@@ -62,7 +63,7 @@ class Inspection:
             for episode in source.episodes:
                 missing = source.missing_files(episode)
                 for file in missing:
-                    self._found.setdefault(f"{file} is missing", []).append(episode)
+                    self._missing.setdefault(file, []).append(episode)
                 for key in [None] if missing else [None, *source.camera_keys]:
                     try:
                         self._read_camera(key, episode, episode in shown) if key else self._read_columns(episode)
@@ -74,6 +75,9 @@ class Inspection:
     def problems(self) -> list[str]:
         found = [message for reader in self.source.readers for message in reader.notes.values()]
         found += [f"{text} (episodes {spans(sorted(set(episodes)))})" for text, episodes in self._found.items()]
+        if missing := list(self._missing):
+            others = f", as are {len(missing) - 1} more files up to {missing[-1]}" if missing[1:] else ""
+            found.append(f"{missing[0]} is missing{others} (episodes {spans(sorted(_all_of(self._missing)))})")
         for key, tally in self._tallies.items():
             if (is_feature(key) or key == REWARD) and (constant := np.flatnonzero(tally.low == tally.high).tolist()):
                 found.append(f"{key} is constant in columns {spans(constant)}")
@@ -84,7 +88,7 @@ class Inspection:
         features = {key: {"dtype": "picture", "shape": shape} for key, shape in self._cameras.items()}
         for key, tally in self._tallies.items():
             features[key] = {"dtype": tally.dtype, "shape": tally.shape, **tally.stats()}
-        broken = {episode for episodes in self._found.values() for episode in episodes}
+        broken = _all_of(self._found) | _all_of(self._missing)
         return {
             "dataset": source.name,
             "format": " and ".join(reader.format for reader in source.readers),
@@ -95,6 +99,7 @@ class Inspection:
             "episode_lengths": self.lengths,
             "sound_episodes": [episode for episode in source.episodes if episode not in broken],
             "features": features,
+            "missing_files": list(self._missing),
             "problems": self.problems(),
         }
 
@@ -149,3 +154,7 @@ class Inspection:
             self._found.setdefault(f"{key} has black frames", []).append(episode)
         if n_black < longest_pause > max(4, _LONGEST_PAUSE * length):
             self._found.setdefault(f"{key} is frozen for more than half of the time", []).append(episode)
+
+
+def _all_of(episodes_by_name: dict[str, list[int]]) -> set[int]:
+    return {episode for episodes in episodes_by_name.values() for episode in episodes}

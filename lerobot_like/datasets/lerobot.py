@@ -9,18 +9,17 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from lerobot_like.datasets import lerobot_meta, matching, pixels, templates
+from lerobot_like.datasets import lerobot_meta, matching, templates
 from lerobot_like.datasets.decoding import VideoFile
 from lerobot_like.datasets.lerobot_meta import INFO
 from lerobot_like.datasets.memo import Memo
 from lerobot_like.datasets.reader import Reader
 from lerobot_like.datasets.store import Store
+from lerobot_like.datasets.table_pictures import TablePictures
 from lerobot_like.datasets.tables import Table, as_array, item_type
 from lerobot_like.datasets.templates import Place
-from lerobot_like.errors import InputError, first_line
+from lerobot_like.errors import InputError
 from lerobot_like.features import Arrays
-
-_PICTURES_AT_ONCE = 32
 
 
 class LeRobotReader(Reader):
@@ -33,8 +32,6 @@ class LeRobotReader(Reader):
         self._info = info
         self._tables, self._videos, self._stamps = Memo(4), Memo(16), Memo(512)
         self._templates: dict[str, str] = {}
-        self._whites: dict[str, int] = {}
-        self._picture_folders: dict[str, str] = {}  # Of cameras whose cells name files.
         try:
             self.fps = float(info["fps"])
             self._declared: dict[str, Any] = {key: dict(entry) for key, entry in info["features"].items()}
@@ -47,6 +44,7 @@ class LeRobotReader(Reader):
             raise InputError(f"the metadata in {store.where('meta')} lacks or garbles {error}. Mend it.") from error
         if not 0 < self.fps < math.inf:
             raise InputError(f"{store.where(INFO)} gives fps as {self.fps}. Set it to the recording's rate.")
+        self._pictures = TablePictures(store, self._declared, self._filmed, self.note)
         lerobot_meta.check_info(self, info, self._stated_lengths)
 
     @abc.abstractmethod
@@ -68,7 +66,7 @@ class LeRobotReader(Reader):
         for episode in (episode for episode in episodes if self._place(episode) in self._found):
             with suppress(InputError):  # It is reported when the episode is read.
                 table = self._rows(episode)[0]
-                pictured = [key for key in table.schema.names if self._is_camera(table, key)]
+                pictured = [key for key in table.schema.names if self._pictures.is_camera(table, key)]
                 break
         cameras = [
             key
@@ -104,7 +102,7 @@ class LeRobotReader(Reader):
         table, rows = self._rows(episode)
         is_number = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean
         keys = [field.name for field in table.schema if any(test(item_type(field.type)[0]) for test in is_number)]
-        keys = [key for key in keys if not self._is_camera(table, key) and not key.startswith("__index_level")]
+        keys = [key for key in keys if not self._pictures.is_camera(table, key) and not key.startswith("__index_level")]
         keys = [key for key in keys if self._declared.get(key, {}).get("dtype") not in ("image", "video")]
         read, columns = table.read(keys, rows), {}
         for key in keys:
@@ -123,7 +121,8 @@ class LeRobotReader(Reader):
         if key in self._filmed:
             pictures = self._video(key, episode).decode(self._matched(key, episode)[rows.start : rows.stop])
         else:
-            pictures = self._pictures_in_table(key, episode, rows)
+            table, all_rows = self._rows(episode)
+            pictures = self._pictures.read(table, key, all_rows[rows.start : rows.stop], episode)
         for picture in pictures:
             lerobot_meta.check_shape(self, key, self._declared.get(key, {}), picture.shape)
             yield picture
@@ -133,7 +132,7 @@ class LeRobotReader(Reader):
         return {self._file(place): place in self._found for place in places}
 
     def shared_files(self, key: str) -> list[str]:
-        pictures = self.store.files(self._picture_folders[key]) if key in self._picture_folders else []
+        pictures = self.store.files(self._pictures.folders[key]) if key in self._pictures.folders else []
         return [INFO, *self.store.files("meta/episodes"), *pictures]
 
     def check_frames(self, key: str, episode: int) -> None:
@@ -227,71 +226,3 @@ class LeRobotReader(Reader):
                 f"timestamps stray from the {self.fps:g} Hz grid, by {drift:.2f} s for {where}. It has one frame "
                 "for each row, so frames are found by row number.",
             )
-
-    def _is_camera(self, table: Table, key: str) -> bool:
-        """By what the column holds, whatever it is declared to be."""
-        if key not in self._whites:
-            self._whites[key] = self._white_of(table, key)
-        return self._whites[key] > 0
-
-    def _white_of(self, table: Table, key: str) -> int:
-        """0 for what is no camera."""
-        (kind, depth), entry = item_type(table.schema.field(key).type), self._declared.get(key, {})
-        is_declared = entry.get("dtype") in ("image", "video")
-        is_encoded = pa.types.is_struct(kind) and {"bytes", "path"} & {field.name for field in kind}
-        parts = np.array_split(np.arange(table.n_rows), -(-table.n_rows // _PICTURES_AT_ONCE) or 1)
-        with self.store.reading(table.file):
-            if not depth and (is_encoded or (is_declared and not pa.types.is_primitive(kind))):
-                if key in self._filmed or self._holds_colour(table, key):
-                    return 255
-            elif depth == 3 or (depth == 1 and pixels.is_picture_shape(tuple(entry.get("shape") or ()))):
-                sample = self._arrays(table, key, parts[0][:1])
-                is_meant = is_declared or sample.dtype == np.uint8 or "image" in key
-                if is_meant and pixels.is_picture_shape(sample.shape[1:]):
-                    return pixels.full_scale(self._arrays(table, key, rows) for rows in parts)
-        if is_declared and key not in self._filmed:
-            self.note(f"depth {key}", f"{key} in {self.store.name} is empty or not in colour, so it is left out.")
-        return 0
-
-    def _holds_colour(self, table: Table, key: str) -> bool:
-        first = _content(table.read([key], np.arange(1))[key][0])
-        if isinstance(first, str):
-            self._picture_folders[key] = first.partition("/")[0] if "/" in first else ""
-        if first is None:
-            return any(map(_content, table.read([key])[key]))
-        with suppress(OSError, InputError):  # A bad picture is reported if this camera is read.
-            return not pixels.is_depth_map(self._encoded(first))
-        return True
-
-    def _pictures_in_table(self, key: str, episode: int, rows: range) -> Iterator[np.ndarray]:
-        table, all_rows = self._rows(episode)
-        for start in rows[::_PICTURES_AT_ONCE]:
-            some = all_rows[start : min(start + _PICTURES_AT_ONCE, rows.stop)]
-            try:
-                if item_type(table.schema.field(key).type)[1]:
-                    yield from pixels.as_levels(self._arrays(table, key, some), self._whites[key])
-                else:
-                    yield from [
-                        pixels.decode_picture(self._encoded(_content(cell))) for cell in table.read([key], some)[key]
-                    ]
-            except (OSError, KeyError, TypeError, ValueError, SyntaxError) as error:
-                raise InputError(
-                    f"{self.store.where(table.file)} holds no readable picture for {key} in episode {episode}: "
-                    f"{first_line(error)}. Restore it, or leave the episode out with --dataset.episodes."
-                ) from error
-
-    def _arrays(self, table: Table, key: str, rows: np.ndarray) -> np.ndarray:
-        arrays = as_array(table.read([key], rows)[key])
-        return arrays.reshape(len(rows), *self._declared[key]["shape"]) if arrays.ndim == 2 else arrays
-
-    def _encoded(self, content: Any) -> bytes:
-        if not isinstance(content, str):
-            return content
-        with self.store.open(content) as file:
-            return file.read()
-
-
-def _content(cell: pa.Scalar) -> bytes | str | None:
-    """An encoded picture, or the name of its file."""
-    content = cell.as_py()
-    return content.get("bytes") or content.get("path") if isinstance(content, dict) else content

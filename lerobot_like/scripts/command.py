@@ -12,7 +12,7 @@ from lerobot_like import console
 from lerobot_like.backends import launch
 from lerobot_like.errors import InputError, RunError, Stopped
 from lerobot_like.scripts.flags import help_text, parse_flags
-from lerobot_like.training.sources import preset_names
+from lerobot_like.training.layers import preset_names
 
 SOURCES = {"--config_path=FILE": "A YAML or JSON file of flags. A flag on the command line overrides it."}
 SOURCES_WITH_PRESET = {"--preset=NAME": f"One of {', '.join(preset_names())}.", **SOURCES}

@@ -24,8 +24,8 @@ from lerobot_like.training.evaluation import Evaluator, Score
 from lerobot_like.training.loop import run_steps
 from lerobot_like.training.meter import Meter
 from lerobot_like.training.online import Experience
+from lerobot_like.training.resuming import Start
 from lerobot_like.training.run_folder import RunFolder, default_output_dir
-from lerobot_like.training.sources import Start
 from lerobot_like.training.tracker import Tracker
 from lerobot_like.training.validation import Validator
 from lerobot_like.training.watch import Watch

@@ -1,5 +1,6 @@
 """Making somebody's Gymnasium environment, and finding LeRobot's keys for its observations."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ def make(config: GymConfig, time_limit: int | None) -> gymnasium.Env:
 
 
 def inspect(config: GymConfig) -> Layout:
-    with make(config, config.episode_length) as env:
+    with contextlib.closing(make(config, config.episode_length)) as env:
         actions, time_limit = env.action_space, env.spec.max_episode_steps if env.spec else None
         if not isinstance(actions, spaces.Box) or actions.dtype is None or actions.dtype.kind != "f":
             raise InputError(f"the actions of {config.task} are {actions}. Choose a task with continuous ones.")
@@ -66,7 +67,7 @@ def inspect(config: GymConfig) -> Layout:
         features = {key: _feature(key, each) for key, each in parts.items()}
         features[ACTION] = Feature("ACTION", (spaces.flatdim(actions),))
         fps = max(1, round(env.metadata.get("render_fps") or _DEFAULT_FPS))
-    return Layout(parts, features, time_limit, fps)
+        return Layout(parts, features, time_limit, fps)
 
 
 def try_rendering(config: GymConfig) -> None:

@@ -1,0 +1,103 @@
+"""Finding the checkpoint to go on from, and what a resumed run may change. Imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lerobot_like.backends.config import BackendConfig
+from lerobot_like.errors import InputError
+from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of
+from lerobot_like.settings import to_dict
+from lerobot_like.training.config import TrainConfig
+from lerobot_like.training.layers import Values, flatten, group_in
+from lerobot_like.training.run_folder import STATE_FOLDER, TRAIN_CONFIG_FILE
+
+# What decides the weights, and so cannot change in mid-run, and the exceptions among those.
+_RECIPE = (
+    "seed",
+    "batch_size",
+    "policy.",
+    "optimizer.",
+    "scheduler.",
+    "ema.",
+    "online.",
+    "record.",
+    "rename_map.",
+    "dataset.resize",
+    "dataset.cameras",
+    "dataset.eval_split",
+    "dataset.streaming",
+    "dataset.image_transforms.",
+    "dataset.episodes",
+    "dataset.use_imagenet_stats",
+)
+_FREE = (
+    "policy.path",
+    "policy.device",
+    "policy.n_action_steps",
+    "policy.temporal_ensemble_coeff",
+    "policy.num_inference_steps",
+    "policy.gradient_checkpointing",
+    "policy.compile_model",
+    "policy.compile_mode",
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where training starts from."""
+
+    checkpoint: Path | None = None
+    in_place: bool = False  # Whether the output folder may already hold this run.
+
+
+def find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: bool) -> tuple[Start, Path | None]:
+    """The checkpoint to go on from, and the folder to go on in."""
+    output_dir = basics.output_dir
+    if not basics.resume:
+        return Start(), output_dir
+    named = None
+    if config_path and config_path.name == TRAIN_CONFIG_FILE and config_path.resolve().parent.name == POLICY_FOLDER:
+        named = config_path.resolve().parents[1]
+        if not (named / STATE_FOLDER).is_dir():
+            raise InputError(
+                f"{named} has no {STATE_FOLDER} to resume from. Use --policy.path to train on from its weights."
+            )
+        if not names_output_dir:  # Not the folder in the file, since the run may have moved.
+            output_dir = named.parents[1] if named.parent.name == "checkpoints" else None
+    if output_dir is None:
+        raise InputError("--resume needs a folder to go on in. Set --output_dir.")
+    own = checkpoints_of(output_dir)
+    if named and not (basics.resume == "auto" and own):
+        return Start(named, in_place=basics.resume == "auto" or named.parents[1] == output_dir.resolve()), output_dir
+    if not own and basics.resume != "auto":
+        raise InputError(f"{output_dir} has no checkpoint to resume from. Check --output_dir, or use --resume=auto.")
+    return Start(own[-1] if own else None, in_place=True), output_dir
+
+
+def carried_over(saved: Values, asked: Values) -> Values:
+    """A checkpoint's settings, less those that only made sense for a backend that it now leaves."""
+    before, now = group_in(saved, "backend").get("type"), group_in(asked, "backend").get("type")
+    if now is None and before == "single":
+        now = "auto"  # The same on one process, and allows more.
+    if now in (None, before):
+        return saved
+    backend = {"type": now, "timeout_s": group_in(saved, "backend").get("timeout_s", BackendConfig.timeout_s)}
+    return saved | {"backend": backend}
+
+
+def refuse_another_recipe(saved: TrainConfig, config: TrainConfig) -> None:
+    before, now = dict(flatten(to_dict(saved))), dict(flatten(to_dict(config)))
+    # Online, the environment and the way of acting make the data.
+    recipe, free = (
+        ((*_RECIPE, "env."), set(_FREE) - {"policy.n_action_steps"}) if saved.is_online else (_RECIPE, set(_FREE))
+    )
+    changes = [
+        f"--{flag} was {before.get(flag)} and is now {now.get(flag)}"
+        for flag in before | now
+        if flag.startswith(recipe) and flag not in free and before.get(flag) != now.get(flag)
+    ]
+    if changes:
+        raise InputError(
+            f"a resumed run keeps its recipe, but {'; '.join(changes)}. Drop the change, or start a new run from "
+            "these weights with --policy.path."
+        )
