@@ -52,8 +52,8 @@ CASES = [
     (TRAIN, "nothing to train on"),
     (f"{TRAIN} --dataset.root=absent", "no dataset folder at absent"),
     (f"{TRAIN} --dataset.root=run", "not a dataset in any known format"),
-    (f"{TRAIN} --dataset.repo_id=team/absent", "hf download"),
-    (f"{TRAIN} --dataset.root=nan", "NaN or infinite value in episode 0"),
+    (f"{TRAIN} --dataset.repo_id=team/absent", "nor on the hub"),
+    (f"{TRAIN} --dataset.root=nan", "NaN or infinite value at row 0 of episode 0"),
     (f"{TRAIN} --dataset.root=aloha --policy.path=run", "expects observation.images.front, but the dataset gives only"),
     (f"{TOY} --policy.path=run --policy.dim_model=32", "do not fit"),
     (f"{TOY} --env.type=aloha", "but the environment gives only"),
@@ -68,7 +68,7 @@ CASES = [
     ("train --resume=true --output_dir=new", "no checkpoint to resume from"),
     (f"{RESUME} --steps=1", "--steps=1 leaves nothing to do"),
     ("train --resume=true --config_path=run --output_dir=new", "--steps=2 leaves nothing to do"),
-    (f"{RESUME} --dataset.repo_id=team/absent", "neither a folder nor"),
+    (f"{RESUME} --dataset.repo_id=team/absent", "team/absent is neither a folder"),
     (f"{RESUME} --batch_size=4", "--batch_size was 12 and is now 4"),
     (f"{RESUME} --dataset.root=other", "not the one that this run was trained on"),
     ("train --resume=true --output_dir=damaged", "cannot read"),
@@ -102,6 +102,8 @@ def folder(toy_data, aloha_data, tmp_path_factory):
 
 @pytest.fixture
 def refusal(folder, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
     def refusal(line):
         monkeypatch.chdir(folder)
         before = contents(folder), set(folder.iterdir())

@@ -9,10 +9,13 @@ import torch
 from scipy.stats import binomtest
 
 from lerobot_like import load_policy, make_env
+from lerobot_like.backends import DeviceEnv
 from lerobot_like.envs.aloha.config import AlohaConfig
 from lerobot_like.training.evaluation import Score, wilson_interval
 from lerobot_like.training.rollout import roll_out
 from tests.helpers import ALOHA, SHORT_EVAL, TINY, assert_same_bits, command, read_json, run_apart, run_here
+
+CPU = DeviceEnv(torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def run(aloha_data, tmp_path_factory):
 def playing(actions):
     """A policy that plays (steps, episodes, 14) without looking."""
     steps = iter(torch.from_numpy(actions))
-    return SimpleNamespace(reset=lambda: None, needs_observation=False, select_action=lambda _: next(steps))
+    return SimpleNamespace(reset=lambda seeds: None, needs_observation=False, select_action=lambda _: next(steps))
 
 
 def test_success_rewards_and_holding_are_told_apart():
@@ -47,7 +50,7 @@ def test_success_rewards_and_holding_are_told_apart():
     actions[350:, 1, 6] = 1  # Drops the cube after the handover.
     actions[:, 2, 13] = 1  # Never closes its gripper.
     actions[100:, 3] = np.nan
-    results = roll_out(playing(actions), envs, range(4), filmed=range(0))
+    results = roll_out(playing(actions), CPU, envs, range(4), filmed=range(0))
 
     assert [(each.success, each.held, each.unstable) for each in results] == [
         (True, True, False),
@@ -75,7 +78,7 @@ def test_only_frames_that_are_read_are_rendered(run, monkeypatch):
     monkeypatch.setattr(
         type(envs[0]), "_picture", lambda env, look, *size: looks.append(look) or picture(env, look, *size)
     )
-    results = roll_out(load_policy(run), envs, range(2), filmed=range(1))
+    results = roll_out(load_policy(run), CPU, envs, range(2), filmed=range(1))
     assert (looks.count("fast"), looks.count("plain"), len(looks)) == (2 * 3, 60, 66)
     with av.open(io.BytesIO(results[0].video)) as video:
         frames = [frame.to_ndarray() for frame in video.decode(video=0)]

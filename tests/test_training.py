@@ -161,14 +161,18 @@ def test_a_diverged_run_stops_and_is_not_saved(toy_data, tmp_path, capsys):
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_one_device_needs_no_extra(toy_data, tmp_path):
+@pytest.mark.parametrize("policy", ["act", "diffusion"])
+def test_one_device_needs_no_extra(toy_data, tmp_path, policy):
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["accelerate", "gym_aloha", "gymnasium", "mujoco", "scipy", "wandb"]))
+sys.modules.update(dict.fromkeys(["accelerate", "deepspeed", "gym_aloha", "gym_pusht", "mujoco", "scipy", "wandb"]))
+sys.modules.update(dict.fromkeys(["h5py", "s3fs", "shapely", "zarr"]))
 from lerobot_like.scripts.cli import main
 sys.exit(main(sys.argv[1:]))
 """
-    done = run_apart([sys.executable, "-c", script, "train", *toy_flags(toy_data, tmp_path, "--steps=2")])
+    done = run_apart(
+        [sys.executable, "-c", script, "train", *toy_flags(toy_data, tmp_path, "--steps=2", policy=policy)]
+    )
     assert done.stderr == "" and (tmp_path / "checkpoints/000002").is_dir()
 
 

@@ -33,7 +33,7 @@ class Watch:
     def poll(self, step: int, force: bool) -> int:
         """The number of the signal that any rank has received, or 0. Raises if any has diverged."""
         is_alone_and_asked = self._devices.world_size == 1 and self._signal
-        is_due = len(self._unread) >= POLL_EVERY or is_alone_and_asked
+        is_due = any(each % POLL_EVERY == 0 for each in self._unread) or is_alone_and_asked
         if not (force or (is_due and step % self._devices.config.steps_in_a_round == 0)):
             return 0
         unread, self._unread = self._unread, {}
