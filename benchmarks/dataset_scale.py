@@ -1,6 +1,7 @@
 """Time to open a dataset, and a loader worker's private memory, at two sizes: python -m benchmarks.dataset_scale
 
-The datasets are synthetic: 400 rows in an episode, 14 joints, and one 16x16 camera in H.264.
+The datasets are synthetic: 400 rows in an episode, 14 joints, and one 16x16 camera in H.264. As in real ones, a
+larger dataset has more files and not larger ones: a v3.0 file holds about 30 episodes.
 """
 
 import json
@@ -18,6 +19,7 @@ import pyarrow.parquet as pq
 import torch
 
 from lerobot_like.backends.device_env import DeviceEnv
+from lerobot_like.datasets import writer as v3_writer
 from lerobot_like.datasets.config import DatasetConfig
 from lerobot_like.datasets.dataset import Dataset
 from lerobot_like.datasets.episode import EpisodeBuilder
@@ -37,6 +39,7 @@ def write(root, n_episodes):
     for row in range(ROWS):
         builder.add_picture(CAMERA, np.full((16, 16, 3), row % 256, np.uint8))
     episode = builder.finish({"action": np.zeros((ROWS, 14), np.float32)})
+    v3_writer._FILE_SIZE_MB = 2
     writer = DatasetWriter(root / "v3", 50, None, {})
     for _ in range(n_episodes):
         episode.columns = {key: generator.random((ROWS, 14), np.float32) for key in ("observation.state", "action")}

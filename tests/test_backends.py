@@ -38,6 +38,7 @@ OPTIONS = {
 THREE = {
     "fsdp": ("diffusion", "adamw", *BACKENDS["fsdp"]),
     "zero2": ("act", "adamw", *BACKENDS["zero2"]),
+    "local_sgd": ("act", "sgd", *BACKENDS["local_sgd"]),
 }
 
 
@@ -118,6 +119,8 @@ def test_options_change_nothing(two, reference, name):
 def test_three_processes_split_tensors_unevenly(three, reference, name):
     policy, recipe, *_ = THREE[name]
     assert_same_run(three / name, reference(policy, recipe), BOUNDS[recipe])
+    found, expected = weights(three / name), weights(reference(policy, recipe))
+    assert all(torch.equal(found[key], expected[key]) for key in found if key.startswith("normalizer."))
 
 
 @pytest.mark.parametrize("name", [*(f"{backend}-bf16" for backend in TORCH_BACKENDS), "fp16"])
@@ -157,8 +160,8 @@ def test_online_training_is_sharded_too(two, backend):
 
 def test_local_sgd_talks_only_when_it_averages(two):
     calls = [step["calls"] for step in read_json(two / "slow-unsaved.rank0.json")["steps"]]
-    # The weights, then what is not trained. At step 12, the first after ten, also whether to stop.
-    assert calls[:13] == [{}, {}, {"all_reduce": 2}] * 3 + [{}, {}, {"all_reduce": 3}, {}]
+    # At step 12, the first after ten, also whether to stop.
+    assert calls[:13] == [{}, {}, {"all_reduce": 1}] * 3 + [{}, {}, {"all_reduce": 2}, {}]
 
 
 def test_local_sgd_is_not_moved_by_saves_or_resumes_even_between_averagings(two):

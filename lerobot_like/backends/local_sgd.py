@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.backends.updater import PER_RANK, Tensors, Updater, UpdateRule, under
 
+_HIGH_HALF = -(2**12)  # A mask for a float32's sign, exponent and leading 12 bits.
+
 
 class LocalSgdUpdater(Updater):
     """`weights()` and `state()` give the mean over ranks at any step, and leave the ranks as they are."""
@@ -27,7 +29,7 @@ class LocalSgdUpdater(Updater):
 
     def weights(self, keep: bool = True) -> Tensors:
         weights = {name: tensor.detach().clone() for name, tensor in self._whole_weights(averaged=True)}
-        self._take_means(list(weights.values()), torch.float64)
+        self._take_means([], list(weights.values()))
         return self._kept(iter(weights.items()), keep)
 
     def state(self, keep: bool = True) -> Tensors:
@@ -50,10 +52,8 @@ class LocalSgdUpdater(Updater):
     def _descend(self) -> Tensor:
         norm = super()._descend()
         if self._steps_taken % self._devices.config.sync_every == 0:
-            self._take_means(list(self._parameters.values()), torch.float32)
-            # In float64 the mean of equal values is exact, so what is frozen stays so.
             others = [tensor for tensor in self._model.state_dict(keep_vars=True).values() if not tensor.requires_grad]
-            self._take_means(others, torch.float64)
+            self._take_means(list(self._parameters.values()), others)
             if self._devices.config.sync_every == 1:
                 return self._shared_norm
         return norm
@@ -65,9 +65,21 @@ class LocalSgdUpdater(Updater):
         return super()._norm(gradients)
 
     @torch.no_grad()
-    def _take_means(self, tensors: list[Tensor], dtype: torch.dtype) -> None:
-        """In place, and in one message, since on a slow link each one costs a round trip."""
-        if tensors := [tensor for tensor in tensors if tensor.is_floating_point()]:
-            means = self._devices.mean(torch.cat([tensor.flatten().to(dtype) for tensor in tensors]))
-            for tensor, mean in zip(tensors, means.split([tensor.numel() for tensor in tensors]), strict=True):
+    def _take_means(self, trained: list[Tensor], others: list[Tensor]) -> None:
+        """In place, and in one message, since on a slow link each one costs several round trips.
+
+        Of `others`, what all ranks agree on stays exactly as it is, so what is frozen stays so. For that each number
+        travels as two halves of 12 bits, whose sums in float32 are exact.
+        """
+        others = [tensor for tensor in others if tensor.is_floating_point()]
+        plain, exact = (
+            torch.cat([torch.empty(0, device=self._devices.device), *(each.flatten().float() for each in tensors)])
+            for tensors in (trained, others)
+        )
+        high = (exact.view(torch.int32) & _HIGH_HALF).view(torch.float32)
+        dist.all_reduce(sums := torch.cat([plain, high, exact - high]))
+        plain, high, low = sums.split([len(plain), len(exact), len(exact)])
+        for tensors, total in (trained, plain), (others, high.double() + low):
+            means = (total / self._devices.world_size).split([tensor.numel() for tensor in tensors])
+            for tensor, mean in zip(tensors, means, strict=False):
                 tensor.copy_(mean.view(tensor.shape))

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -28,6 +29,8 @@ class VideoFile:
             if _is_cut_short(opened):
                 raise InputError(f"{store.where(file)} is cut short. Copy or download it again.")
             self._container = av.open(opened, "r", container_options=dict(_CONTAINERS))
+            # PyAV's objects refer to each other, so their buffers would wait for a full garbage collection.
+            weakref.finalize(self, self._container.close).atexit = False
             self._stream = stream = self._container.streams.video[0]
             # Ranks and workers already decode side by side, and threads would read ahead of a single frame.
             stream.codec_context.thread_count = 1
