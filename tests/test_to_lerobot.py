@@ -123,7 +123,8 @@ def test_actions_losses_and_gradients_are_lerobots(tmp_path, lerobot_python):
         actions = load_file(tmp_path / name / "actions.safetensors")["action"]
         torch.testing.assert_close(actions_of(policy, observations), actions, rtol=0, atol=1e-4, msg=name)
         theirs, names = load_file(tmp_path / name / "gradients.safetensors"), lerobot_names(policy)
-        loss = policy.train()(batch)["loss"]
+        # In LeRobot's memory layout. Another rounds differently, which tips a few ReLUs and so moves the gradient.
+        loss = policy.to(memory_format=torch.contiguous_format).train()(batch)["loss"]
         loss.backward()
         assert loss.item() == pytest.approx(theirs.pop("loss").item(), rel=1e-5), name
         ours = {names[key]: p.grad for key, p in policy.named_parameters() if p.grad is not None}
