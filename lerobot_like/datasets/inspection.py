@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from lerobot_like import console
-from lerobot_like.datasets.source import Source, spans
+from lerobot_like.datasets.source import Source, missing_text, spans
 from lerobot_like.datasets.stream import spread
 from lerobot_like.errors import InputError
 from lerobot_like.features import BOOKKEEPING, REWARD, is_feature
@@ -76,8 +76,7 @@ class Inspection:
         found = [message for reader in self.source.readers for message in reader.notes.values()]
         found += [f"{text} (episodes {spans(sorted(set(episodes)))})" for text, episodes in self._found.items()]
         if missing := list(self._missing):
-            others = f", as are {len(missing) - 1} more files up to {missing[-1]}" if missing[1:] else ""
-            found.append(f"{missing[0]} is missing{others} (episodes {spans(sorted(_all_of(self._missing)))})")
+            found.append(f"{missing_text(missing)} (episodes {spans(sorted(_all_of(self._missing)))})")
         for key, tally in self._tallies.items():
             if (is_feature(key) or key == REWARD) and (constant := np.flatnonzero(tally.low == tally.high).tolist()):
                 found.append(f"{key} is constant in columns {spans(constant)}")
@@ -93,7 +92,7 @@ class Inspection:
             "dataset": source.name,
             "format": " and ".join(reader.format for reader in source.readers),
             "fps": source.fps,
-            "frames_found_by": sorted({rule for reader in source.readers for rule in reader.frame_rules}),
+            "frames_found_by": source.frame_rules,
             "tasks": list(source.tasks.values()),
             "episodes": source.episodes,
             "episode_lengths": self.lengths,

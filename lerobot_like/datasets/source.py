@@ -53,6 +53,11 @@ class Source:
         self._lengths: dict[int, int] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
 
+    @property
+    def frame_rules(self) -> list[str]:
+        """How rows have been matched to video frames so far."""
+        return sorted({rule for reader in self.readers for rule in reader.frame_rules})
+
     def split(self) -> tuple[list[int], list[int]]:
         """The episodes to train on, and those held out: the last of each dataset."""
         groups = [list(group) for _, group in itertools.groupby(self.episodes, lambda each: id(self._homes[each]))]
@@ -70,14 +75,13 @@ class Source:
         """Refuse episodes with missing files, and fetch those of the rest."""
         if missing := list(dict.fromkeys(file for each in self.episodes for file in self.missing_files(each))):
             whole = [episode for episode in self._homes if not self.missing_files(episode)]
-            others = f", as are {len(missing) - 1} more files up to {missing[-1]}" if missing[1:] else ""
             flag = (
                 f"--dataset.episodes={whole}".replace(" ", "") if len(whole) <= _MOST_LISTED else "--dataset.episodes"
             )
             fix = (
                 f"Episodes {spans(whole)} are whole: use {flag}" if whole else "No episode is whole: restore the files"
             )
-            raise InputError(f"{missing[0]} is missing{others}. {fix}, or leave a camera out with --dataset.cameras.")
+            raise InputError(f"{missing_text(missing)}. {fix}, or leave a camera out with --dataset.cameras.")
         for part in self._parts:
             own = [episode for episode in self.episodes if self._homes[episode] is part]
             part.reader.store.fetch(list(dict.fromkeys(file for episode in own for file in self._files(episode))))
@@ -208,6 +212,11 @@ def open_source(config: DatasetConfig, rename_map: Mapping[str, str] | None = No
         except InputError as error:
             console.warn(f"the local copy has to do, since {error}")
     return source
+
+
+def missing_text(files: Sequence[str]) -> str:
+    others = f", as are {len(files) - 1} more files up to {files[-1]}" if files[1:] else ""
+    return f"{files[0]} is missing{others}"
 
 
 def spans(numbers: Sequence[int]) -> str:

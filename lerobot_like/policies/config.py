@@ -80,6 +80,10 @@ class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
     def learns_from_reward(self) -> bool:
         return REWARD in self.windows()
 
+    def raw_key(self, key: str) -> str:
+        """What the robot or the dataset calls the policy's `key`."""
+        return {ours: raw for raw, ours in self.rename_map.items()}.get(key, key)
+
     def as_seen(self, raw: Mapping[str, Feature]) -> dict[str, Feature]:
         """A robot's or a simulator's features after the policy's renaming and resizing."""
         seen = renamed(raw, self.rename_map)

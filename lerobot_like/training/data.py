@@ -65,7 +65,7 @@ def check_dataset(config: TrainConfig, dataset: Dataset | Stream, held_out: Data
     config.eval.seen_seeds = sorted({*config.eval.seen_seeds, *(each.seed_span for each in recordings)})
     if recordings:
         _follow_recording(config, recordings[0])
-    rules = sorted({rule for reader in source.readers for rule in reader.frame_rules})
+    rules = source.frame_rules
     console.say(
         f"dataset: {len(dataset.episodes)} episodes, {len(dataset)} frames"
         + (f", and {len(held_out.episodes)} episodes held out" if held_out else "")

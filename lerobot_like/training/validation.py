@@ -46,8 +46,7 @@ class Validator:
         for step in steps:
             keys = policy.config.input_features if policy.needs_observation else {}
             seen = self._data.read(rows, dict.fromkeys(keys, range(step, step + 1)))
-            original = {ours: raw for raw, ours in policy.config.rename_map.items()}
-            chosen.append(policy.select_action({original.get(key, key): seen[key][:, 0] for key in keys}))
+            chosen.append(policy.select_action({policy.config.raw_key(key): seen[key][:, 0] for key in keys}))
         recorded = self._data.read(rows, {ACTION: steps})
         errors = (self._devices.to_host(chosen).transpose(0, 1) - recorded[ACTION]).abs().mean(-1)
         errors = errors[~recorded[pad_key(ACTION)]]

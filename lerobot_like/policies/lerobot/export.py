@@ -91,10 +91,9 @@ def _keys(config: PolicyConfig) -> tuple[dict[str, str], dict[str, str]]:
 
     LeRobot's commands drop a saved renaming, so a camera keeps the robot's key wherever it can.
     """
-    original = {ours: raw for raw, ours in config.rename_map.items()}
     keys, rename_map = {ACTION: ACTION}, {}
     for key, feature in config.input_features.items():
-        raw = original.get(key, key)
+        raw = config.raw_key(key)
         if not raw.startswith("observation."):
             raise InputError(
                 f"LeRobot cannot express the key {raw}: it drops all that do not start with 'observation.'. "
