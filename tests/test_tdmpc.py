@@ -66,7 +66,9 @@ def test_the_planner_pays_for_the_q_heads_disagreement():
     world = Slope()
     world.q = lambda latent, action: torch.tensor([3.0, 3.0, 3.0]) + action[..., 1:] * torch.tensor([-1.0, 0, 1])
     config.min_std = 0
-    returns = Planner(config, EpisodeNoise([1])).returns(world, torch.zeros(1, 1), torch.tensor([[[[0, 1.0]] * 3]]))
+    planner = Planner(config, EpisodeNoise([1]))
+    rewards, ends = planner._unroll(world, torch.zeros(1, 1), torch.tensor([[[[0, 1.0]] * 3]]))
+    returns = rewards + planner._value_at(world, ends)
     assert returns.item() == pytest.approx(-2 * (1 + 0.5 + 0.25) + 0.125 * 3)
 
 

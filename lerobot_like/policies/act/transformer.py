@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lerobot_like.policies.act.config import ACTConfig
+from lerobot_like.policies.layers import Dropout, attention
 
 
 class Attention(nn.Module):
@@ -29,13 +30,8 @@ class Attention(nn.Module):
         """`is_pad` (batch, keys) hides keys. `queries` may have a batch of 1, if all samples share them."""
         parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
         q, k, v = (F.linear(*part).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in parts)
-        mixed = F.scaled_dot_product_attention(
-            q.expand(len(k), -1, -1, -1),
-            k,
-            v,
-            attn_mask=None if is_pad is None else ~is_pad[:, None, None],
-            dropout_p=self.dropout if self.training else 0.0,
-        )
+        is_hidden = None if is_pad is None else is_pad[:, None, None]
+        mixed = attention(q.expand(len(k), -1, -1, -1), k, v, is_hidden, self.dropout if self.training else 0.0)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -47,7 +43,7 @@ class _Layer(nn.Module):
         self.linear2 = nn.Linear(config.dim_feedforward, config.dim_model)
         self.norm1, self.norm2 = nn.LayerNorm(config.dim_model), nn.LayerNorm(config.dim_model)
         self.activation = nn.ReLU() if config.feedforward_activation == "relu" else nn.GELU()
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.pre_norm = config.pre_norm
 
     def residual(self, tokens: Tensor, norm: nn.Module, sublayer: Callable[[Tensor], Tensor]) -> Tensor:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lerobot_like.policies.diffusion.config import HEAD_GROUPS, DiffusionConfig
+from lerobot_like.policies.layers import Conv1d, Mish
 
 
 def _convolution(config: DiffusionConfig, inputs: int, outputs: int, n_groups: int | None = None) -> nn.Sequential:
     return nn.Sequential(
-        nn.Conv1d(inputs, outputs, config.kernel_size, padding=config.kernel_size // 2),
+        Conv1d(inputs, outputs, config.kernel_size, padding=config.kernel_size // 2),
         nn.GroupNorm(n_groups or config.n_groups, outputs),
-        nn.Mish(),
+        Mish(),
     )
 
 
@@ -27,7 +28,7 @@ class FilmBlock(nn.Module):
         self.scales = config.use_film_scale_modulation
         self.conv1, self.conv2 = _convolution(config, inputs, outputs), _convolution(config, outputs, outputs)
         self.film = nn.Linear(condition_size, outputs * (1 + self.scales))
-        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv1d(inputs, outputs, 1)
+        self.shortcut = nn.Identity() if inputs == outputs else Conv1d(inputs, outputs, 1)
 
     def forward(self, sequence: Tensor, condition: Tensor) -> Tensor:
         middle, shift = self.conv1(sequence), self.film(condition)[..., None]
@@ -63,13 +64,13 @@ class UNet(nn.Module):
         self.down = nn.ModuleList(
             Level(config, *pair, condition) for pair in itertools.pairwise((action_size, *widths))
         )
-        self.halve = nn.ModuleList(nn.Conv1d(width, width, 3, stride=2, padding=1) for width in widths[:-1])
+        self.halve = nn.ModuleList(Conv1d(width, width, 3, stride=2, padding=1) for width in widths[:-1])
         self.bottom = Level(config, widths[-1], widths[-1], condition)
         narrowing = list(itertools.pairwise(reversed(widths)))
         self.up = nn.ModuleList(Level(config, 2 * wide, narrow, condition) for wide, narrow in narrowing)
         self.stretch = nn.ModuleList(nn.ConvTranspose1d(w, w, 4, stride=2, padding=1) for _, w in narrowing)
         self.head = nn.Sequential(
-            _convolution(config, widths[0], widths[0], HEAD_GROUPS), nn.Conv1d(widths[0], action_size, 1)
+            _convolution(config, widths[0], widths[0], HEAD_GROUPS), Conv1d(widths[0], action_size, 1)
         )
 
     def forward(self, actions: Tensor, noise_levels: Tensor, context: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lerobot_like.features import ACTION, ENV_STATE, STATE, Batch, camera_keys
+from lerobot_like.policies.layers import Mish
 from lerobot_like.policies.tdmpc.config import TDMPCConfig
 
 _KERNELS = (7, 5, 3, 3)  # Each with a stride of 2 and no padding.
@@ -91,7 +92,7 @@ def _to_latent(config: TDMPCConfig, inputs: int) -> list[nn.Module]:
 
 
 def _trunk(inputs: int, width: int) -> list[nn.Module]:
-    return [layer for size in (inputs, width) for layer in (nn.Linear(size, width), nn.LayerNorm(width), nn.Mish())]
+    return [layer for size in (inputs, width) for layer in (nn.Linear(size, width), nn.LayerNorm(width), Mish())]
 
 
 def _critic(inputs: int, width: int) -> nn.Sequential:

@@ -15,20 +15,24 @@ class Planner:
     def __init__(self, config: TDMPCConfig, noise: EpisodeNoise) -> None:
         self._config, self._noise = config, noise
         self._action_size = config.features[ACTION].shape[0]
+        self._caution = config.uncertainty_regularizer_coeff if config.q_ensemble_size > 1 else 0.0
         self._last_mean: Tensor | None = None
 
     def plan(self, model: WorldModel, latent: Tensor) -> Tensor:
         """(batch, time, action) from `latent` (batch, latent)."""
         config, shape = self._config, (self._config.horizon, self._action_size)
         proposed = self._policy_plans(model, latent)
+        proposed_outcomes = self._unroll(model, latent, proposed)  # The same in every round.
         mean = latent.new_zeros(len(latent), 1, *shape)
         if self._last_mean is not None:
             mean[:, :, :-1] = self._last_mean[:, :, 1:]
         spread = torch.full_like(mean, config.max_std)
         for _ in range(config.cem_iterations):
             drawn = mean + spread * self._noise.normal(latent, config.n_gaussian_samples, *shape)
-            plans = torch.cat([drawn.clamp(-1, 1), proposed], dim=1)
-            returns, ranking = self.returns(model, latent, plans).nan_to_num(0).topk(config.n_elites)
+            plans = torch.cat([drawn.clamp_(-1, 1), proposed], dim=1)
+            outcomes = zip(self._unroll(model, latent, drawn), proposed_outcomes, strict=True)
+            rewards, ends = (torch.cat(both, dim=1) for both in outcomes)
+            returns, ranking = (rewards + self._value_at(model, ends)).nan_to_num(0).topk(config.n_elites)
             elites = plans.take_along_dim(ranking[..., None, None], dim=1)
             weights = (config.elite_weighting_temperature * returns).softmax(1)[..., None, None]
             centre = (weights * elites).sum(1, keepdim=True)
@@ -40,19 +44,21 @@ class Planner:
         chosen = (weights.cumsum(1)[:, :-1] < self._noise.uniform(latent, 1, 1, 1)).sum(1, keepdim=True)
         return elites.take_along_dim(chosen, dim=1)[:, 0]
 
-    def returns(self, model: WorldModel, latent: Tensor, plans: Tensor) -> Tensor:
-        """(batch, candidate): the rewards along each plan and the value at its end, less the Q heads' doubt."""
-        config = self._config
-        caution = config.uncertainty_regularizer_coeff if config.q_ensemble_size > 1 else 0.0
+    def _unroll(self, model: WorldModel, latent: Tensor, plans: Tensor) -> tuple[Tensor, Tensor]:
+        """For each plan, the rewards along it less the Q heads' doubt, and the latent at its end."""
         latent, total = latent[:, None].expand(-1, plans.shape[1], -1), plans.new_zeros(plans.shape[:2])
         for time, action in enumerate(plans.unbind(2)):
-            doubt = caution * _deviation(model.q(latent, action)) if caution else 0.0
-            total += config.discount**time * (model.reward(latent, action) - doubt)
+            doubt = self._caution * _deviation(model.q(latent, action)) if self._caution else 0.0
+            total += self._config.discount**time * (model.reward(latent, action) - doubt)
             latent = model.next(latent, action)
-        q = model.q(latent, self._noisy_action(model, latent))
-        pairs = (self._noise.uniform(latent, 2) * config.q_ensemble_size).long()
-        doubt = caution * _deviation(q) if caution else 0.0
-        return total + config.discount**config.horizon * (lower_of_pair(q, pairs) - doubt)
+        return total, latent
+
+    def _value_at(self, model: WorldModel, ends: Tensor) -> Tensor:
+        """(batch, candidate): the discounted value of what follows each plan, less the doubt."""
+        q = model.q(ends, self._noisy_action(model, ends))
+        pairs = (self._noise.uniform(ends, 2) * self._config.q_ensemble_size).long()
+        doubt = self._caution * _deviation(q) if self._caution else 0.0
+        return self._config.discount**self._config.horizon * (lower_of_pair(q, pairs) - doubt)
 
     def _policy_plans(self, model: WorldModel, latent: Tensor) -> Tensor:
         latent = latent[:, None].expand(-1, self._config.n_pi_samples, -1)

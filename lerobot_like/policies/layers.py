@@ -1,0 +1,87 @@
+"""Layers that compute what torch's do, by a quicker way where torch's CPU kernel is slow.
+
+On other devices, and under torch.compile, they are torch's own.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_LEVELS = 2**16  # Of a dropout mask's random numbers.
+_WIDE = 256 * 256  # Inputs x outputs. Below it, a matrix product gains less than its copies cost.
+_FEW_ROWS, _BLOCK = 16, 16
+
+
+def is_eager_on_cpu(values: Tensor) -> bool:
+    return values.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def dropout(values: Tensor, share: float) -> Tensor:
+    """torch draws a CPU mask number by number, on one thread. Here one 64-bit draw serves four."""
+    n_dropped = round(share * _LEVELS)
+    if not (is_eager_on_cpu(values) and 0 < n_dropped < _LEVELS):
+        return F.dropout(values, share)
+    # Seeded from torch's stream, which the Updater sets at each step and activation checkpointing rewinds.
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(math.ceil(values.numel() / 4))
+    is_kept = torch.from_numpy(bits.view(np.uint16)[: values.numel()] >= n_dropped).view(values.shape)
+    return values * is_kept.view(torch.uint8).to(values.dtype).mul_(_LEVELS / (_LEVELS - n_dropped))
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training and self.p else input
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, is_hidden: Tensor | None, dropped: float) -> Tensor:
+    """All are (batch, heads, tokens, width), and `is_hidden` broadcasts to (batch, heads, queries, keys)."""
+    if not (dropped and is_eager_on_cpu(queries)):  # The fused CPU kernel has no dropout.
+        mask = None if is_hidden is None else ~is_hidden
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, dropout_p=dropped)
+    scores = (queries / math.sqrt(queries.shape[-1])) @ keys.mT
+    if is_hidden is not None:
+        scores = scores.masked_fill(is_hidden, -math.inf)
+    return dropout(scores.softmax(-1, dtype=torch.float32), dropped) @ values
+
+
+class Conv1d(nn.Conv1d):
+    """For short, wide sequences, where oneDNN spends longer reordering the weights than multiplying by them."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_eager_on_cpu(input) or self.in_channels * self.out_channels < _WIDE:
+            return super().forward(input)
+        (size,), (stride,), padding = self.kernel_size, self.stride, int(self.padding[0])
+        windows = F.pad(input, (padding, padding)).unfold(2, size, stride).transpose(1, 2).flatten(2)
+        rows, weight = windows.flatten(0, 1), self.weight.flatten(1)
+        if len(rows) > _FEW_ROWS or len(weight) % _BLOCK or self.bias is None:
+            return F.linear(windows, weight, self.bias).mT.contiguous()
+        # Reading the weights is then all the work. One large product would first copy them, and small ones do not.
+        blocks = rows.expand(len(weight) // _BLOCK, -1, -1) @ weight.unflatten(0, (-1, _BLOCK)).mT
+        return (blocks.transpose(0, 1).reshape(*windows.shape[:2], -1) + self.bias).mT.contiguous()
+
+
+class Mish(nn.Mish):
+    def forward(self, input: Tensor) -> Tensor:
+        return _QuickMish.apply(input) if is_eager_on_cpu(input) and input.dtype == torch.float32 else F.mish(input)
+
+
+class _QuickMish(torch.autograd.Function):
+    """x tanh(softplus(x)) is x - 2x / d, with d = 1 + (1 + exp(x))^2: one transcendental function, not three."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        d = x.exp().add_(1).square_().add_(1)
+        return torch.addcdiv(x, x, d, value=-2, out=d)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        x = ctx.saved_tensors[0].clamp(max=20)  # From there on the slope is 1, and further on exp(x)^2 overflows.
+        grown = x.exp()
+        product = grown.addcmul(grown, grown)
+        d = grown.add_(product).add_(2)
+        # 1 - 2 / d + 4x exp(x) (1 + exp(x)) / d^2
+        return x.mul_(product).div_(d).sub_(0.5).div_(d).mul_(4).add_(1).mul_(gradient)
