@@ -3,12 +3,18 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self, TextIO
 
 from tqdm import tqdm
 
+from lerobot_like import pulse
+
 _SECONDS_BETWEEN_PLAIN_LINES = 30
+
+_is_muted = False
 
 
 def _is_main() -> bool:
@@ -23,13 +29,23 @@ def warn(message: str) -> None:
     _write(f"warning: {message}", sys.stderr)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    global _is_muted
+    before, _is_muted = _is_muted, True
+    try:
+        yield
+    finally:
+        _is_muted = before
+
+
 def _write(line: str, stream: TextIO) -> None:
-    if not _is_main():
+    if not _is_main() or _is_muted:
         return
     try:
         tqdm.write(line, file=stream)
         stream.flush()
-    except BrokenPipeError:  # Ctrl-C also ends the `tee` behind us, and we still have a checkpoint to save.
+    except OSError:  # Ctrl-C also ends the `tee` behind us, or the log's disk is full. There is still a run to save.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -44,6 +60,7 @@ class Progress:
             self._bar = tqdm(desc=label, total=total, initial=done, unit=f" {unit}", leave=False)
 
     def advance(self, count: int = 1) -> None:
+        pulse.beat()
         self._done += count
         if self._bar is not None:
             self._bar.update(count)

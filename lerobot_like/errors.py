@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import signal
 from collections.abc import Iterable
 
 
@@ -14,11 +15,16 @@ class RunError(Exception):
 
 
 class Stopped(BaseException):
-    """A signal asked us to stop (exit status 128 + its number)."""
+    """A signal asked us to stop."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.exit_status = 128 + signal_number
+        self.exit_status = stop_status(signal_number)
+
+
+def stop_status(signal_number: int) -> int:
+    """130 for Ctrl-C. A scheduler's warning, whichever signal it is, counts as SIGTERM."""
+    return 128 + (signal.SIGINT if signal_number == signal.SIGINT else signal.SIGTERM)
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:

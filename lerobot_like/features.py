@@ -18,6 +18,7 @@ DONE = "next.done"
 SUCCESS = "next.success"
 TERMINAL = "next.terminal"  # No reward can follow. Unlike DONE, it is false at a time limit.
 IMAGE = "observation.image"  # The camera, where there is only one.
+MOST_PICTURE_SIDE = 8192
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 FeatureType = Literal["VISUAL", "STATE", "ENV", "ACTION"]

@@ -19,6 +19,7 @@ import draccus
 import yaml
 
 from lerobot_like.errors import InputError, nearest
+from lerobot_like.files import check_nesting
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ MAX_SEED = 2**32 - 1  # The simulators seed NumPy's RandomState, which takes no 
 # PyYAML lets the last three escape: from an impossible date, from a misused tag.
 YAML_ERRORS = (yaml.YAMLError, RecursionError, ValueError, AttributeError, KeyError)
 
+_MOST_INT, _MOST_FLOAT = 2**64, 3e38  # For every number, whatever its own range. The second is float32's limit.
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
@@ -43,10 +45,10 @@ def setting(default: Any, help: str, **limits: float) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def remembered(default: Any) -> Any:
+def remembered(default: Any, **limits: float) -> Any:
     """A config field that is filled in for the user and saved, and that `--help` leaves out."""
     field = setting(default, "")
-    field.metadata = types.MappingProxyType({"hidden": True})
+    field.metadata = types.MappingProxyType({"hidden": True, "limits": limits})
     return field
 
 
@@ -94,6 +96,20 @@ def user_path(text: str | os.PathLike) -> Path:
         return Path(text)
 
 
+def load_yaml(text: str, where: str) -> Any:
+    """Its aliases are counted before they are expanded."""
+
+    def inside(node: Any) -> Any:
+        return (
+            [part for pair in node.value for part in pair]
+            if isinstance(node, yaml.MappingNode)
+            else getattr(node, "value", None)
+        )
+
+    check_nesting(yaml.compose(text, yaml.SafeLoader), where, inside)
+    return yaml.safe_load(text)
+
+
 def fields_of(kind: Any) -> list[tuple[dataclasses.Field, Any]]:
     hints = typing.get_type_hints(kind)
     return [(field, hints[field.name]) for field in dataclasses.fields(kind)]
@@ -134,7 +150,7 @@ def _field_value(field: dataclasses.Field, hint: Any, raw: Any, flag: str) -> An
     try:
         value = _convert(hint, raw, flag)
     except (ValueError, OverflowError, draccus.utils.DraccusException):
-        shown = "null" if raw is None else raw
+        shown = "null" if raw is None else str(raw)[:200]
         raise InputError(f"--{flag}={shown} is not valid: it takes {describe(hint)}.") from None
     limits = field.metadata.get("limits", {})
     for number in value if isinstance(value, list | tuple) else [value]:
@@ -171,6 +187,8 @@ def _convert(hint: Any, raw: Any, flag: str) -> Any:
     value = draccus.decode(hint, raw)
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(raw)
+    if isinstance(value, int | float) and abs(value) > (most := _MOST_FLOAT if isinstance(value, float) else _MOST_INT):
+        raise InputError(f"--{flag}={str(raw)[:40]} is out of range: its size must be at most {most:.3g}.")
     return value
 
 
@@ -178,7 +196,7 @@ def _parsed(raw: Any, flag: str) -> Any:
     if not isinstance(raw, FlagText):
         return raw
     try:
-        return int(raw) if raw.isdecimal() else yaml.safe_load(str(raw))  # YAML would read 010 as octal.
+        return int(raw) if raw.isdecimal() else load_yaml(str(raw), f"--{flag}")  # YAML would read 010 as octal.
     except YAML_ERRORS:
         raise InputError(f"--{flag}={raw} cannot be read. Check its brackets and quotes.") from None
 

@@ -1,5 +1,7 @@
 """Named tensors in a safetensors file, which unlike a pickle cannot run code."""
 
+import os
+import re
 from pathlib import Path
 
 import safetensors
@@ -10,12 +12,19 @@ from lerobot_like.features import Batch
 
 
 def write_tensors(path: Path, tensors: Batch) -> None:
-    safetensors.torch.save_file(tensors, path)
+    try:
+        safetensors.torch.save_file(tensors, path)
+    except safetensors.SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would keep it from the rest of a team.
 
 
 def read_tensors(path: Path) -> Batch:
     try:
+        if not path.is_file():  # A pipe would never end.
+            raise OSError("there is no such file")
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}. Restore it, or use another checkpoint.") from error

@@ -2,9 +2,11 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -86,6 +88,21 @@ def run_apart(arguments, expect=0, cwd=REPOSITORY, **variables):
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=900, cwd=cwd, env=os.environ | variables)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
+
+
+def living(processes, within_s=10):
+    """Those that have not ended by then."""
+
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + within_s
+    while (left := list(filter(is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return left
 
 
 def toy_flags(data, run, *flags, policy=None):

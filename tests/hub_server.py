@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -52,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
             content, status = content[start:stop], 206
         if self.command == "GET":
             self.server.fetched.append(str(path.relative_to(folder)))
+            time.sleep(self.server.delays.get(path.suffix, 0))
         self.answer(status, content, headers)
 
     def answer(self, status, content, headers=None):
@@ -97,9 +99,10 @@ class S3Handler(Handler):
 
 @contextmanager
 def serve(root, handler=Handler):
-    """The server has `root`, `url`, and the list of the files `fetched`."""
+    """The server has `root`, `url`, and the list of the files `fetched`, and `delays` in seconds by suffix."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.root, server.url, server.fetched = root, f"http://127.0.0.1:{server.server_port}", []
+        server.delays = {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

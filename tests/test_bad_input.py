@@ -71,8 +71,8 @@ CASES = [
     (f"{RESUME} --dataset.repo_id=team/absent", "team/absent is neither a folder"),
     (f"{RESUME} --batch_size=4", "--batch_size was 12 and is now 4"),
     (f"{RESUME} --dataset.root=other", "not the one that this run was trained on"),
-    ("train --resume=true --output_dir=damaged", "cannot read"),
-    ("train --resume=true --config_path=damaged/checkpoints/000002 --output_dir=run", "already holds a run"),
+    ("train --resume=true --config_path=damaged/checkpoints/000002", "updater.safetensors does not match its checksum"),
+    ("train --resume=true --config_path=copy/checkpoints/000002 --output_dir=run", "already holds a run"),
     ("eval", "Set --policy.path"),
     ("eval --policy.path=absent", "does not exist"),
     ("eval --policy.path=future", "Upgrade lerobot_like"),
@@ -92,7 +92,8 @@ def folder(toy_data, aloha_data, tmp_path_factory):
     write_dataset(folder / "other", [5])
     write_dataset(folder / "nan", [5], edit=lambda row: row | {"action": np.full(2, np.nan, np.float32)})
     run = train_toy(toy_data, folder / "run", "--steps=2")
-    shutil.copytree(run, folder / "damaged", symlinks=True)
+    for name in "copy", "damaged":
+        shutil.copytree(run, folder / name, symlinks=True)
     (folder / "damaged/checkpoints/last/training_state/updater.safetensors").write_bytes(b"torn")
     (folder / "future").mkdir()
     (folder / "future/config.json").write_text('{"format_version": 99}')

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from lerobot_like import load_dataset, load_policy
-from lerobot_like.datasets.augment import augment
+from lerobot_like.datasets import augment
 from lerobot_like.datasets.config import ImageTransformsConfig
 from lerobot_like.policies import DiffusionConfig
 from lerobot_like.training.batches import Batches
@@ -139,7 +139,7 @@ def test_augmentation():
         config = ImageTransformsConfig(
             **dict.fromkeys(("brightness", "contrast", "saturation", "hue", "crop"), 0) | settings
         )
-        return augment(pictures, np.array([[-1, -1, -1, 1, 1, -1, -1]]), config).float()
+        return augment.apply(pictures, augment.plan(np.array([[-1, -1, -1, 1, 1, -1, -1]]), config), True).float()
 
     pictures = torch.randint(60, 196, (1, 1, 3, 8, 8), dtype=torch.uint8).repeat(1, 2, 1, 1, 1)
     luminance = torch.einsum("c,bmchw->bmhw", torch.tensor([0.299, 0.587, 0.114]), pictures.float())[:, :, None]

@@ -119,9 +119,11 @@ def test_barriers_and_collectives_on_each_kind_of_step(two, rank):
     calls = {step: note["calls"] for step, note in enumerate(read_json(two / f"counted.rank{rank}.json")["steps"], 1)}
     # A plain step exchanges the gradients, once for its three micro-batches, and nothing else.
     assert calls[1] == calls[2] == calls[5] == calls[11] == {"all_reduce": 1}
-    assert calls[3] == calls[6] == calls[9] == {"all_reduce": 2}  # Log: the metrics.
+    assert calls[6] == calls[9] == {"all_reduce": 2}  # Log: the metrics.
     assert calls[10] == {"all_reduce": 2}  # Every tenth step: whether any rank must stop.
-    assert calls[4] == calls[8] == {"all_reduce": 3, "barrier": 1}  # Save: that, and the metrics not yet logged.
+    assert calls[3] == {"all_reduce": 3}  # And the third, which tells how slow the steps are. It also logs.
+    assert calls[4] == calls[8] == {"all_reduce": 3}  # Save: that, and the metrics not yet logged.
+    assert calls[12]["barrier"] == 1  # The only one, after the last checkpoint is whole.
     assert calls[7] == {"all_reduce": 2, "all_gather_object": 1}  # Evaluate: that, and the episodes.
 
 

@@ -100,9 +100,9 @@ def test_a_save_that_fails_leaves_no_checkpoint_and_auto_carries_on(whole, toy_d
         write(path, state)
 
     flags = [*EVERY, "--steps=10", "--resume=auto"]
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+    with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "write_tensors", fail_at_step_8)
-        train_toy(toy_data, tmp_path, *flags)
+        assert run_here("train", *toy_flags(toy_data, tmp_path, *flags)) == 1
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["000004", "last"]
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')

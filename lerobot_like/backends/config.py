@@ -24,7 +24,9 @@ class BackendConfig:
     type: Literal["auto", "single", "ddp", "fsdp", "deepspeed", "xla", "local_sgd"] = setting(
         "auto", "auto is ddp on several processes, else single."
     )
-    timeout_s: float = setting(1800.0, "How long a process waits for the others.", above=0, at_most=10**7)
+    timeout_s: float = setting(
+        1800.0, "The job ends when a process makes no progress for so long.", above=0, at_most=10**7
+    )
     hybrid: bool | None = setting(None, "fsdp: shard within each host only. By default, if each has several ranks.")
     activation_checkpointing: bool = setting(False, "fsdp: recompute each block's activations, to save memory.")
     zero_stage: int = setting(2, "deepspeed: shard 1 moments, 2 gradients too, 3 weights too.", at_least=1, at_most=3)

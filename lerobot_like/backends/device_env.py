@@ -1,5 +1,6 @@
 """Where this process is, and how it talks to the others."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
@@ -10,6 +11,7 @@ from torch import nn
 from lerobot_like.backends import launch
 from lerobot_like.backends.config import BackendConfig, Precision
 from lerobot_like.backends.launch import World
+from lerobot_like.backends.watchdog import Watchdog
 from lerobot_like.errors import InputError
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ class DeviceEnv:
     """
 
     devices_per_process = 1
+    is_in_lockstep = False  # Whether all ranks must run the same programs, even where they share no results.
 
     def __init__(self, device: torch.device, world: World | None = None, config: BackendConfig | None = None) -> None:
         world = world or World()
@@ -40,6 +43,10 @@ class DeviceEnv:
         """This process's CUDA device, if it has one."""
         return self.device.index if self.device.type == "cuda" else None
 
+    @functools.cached_property
+    def _copying(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
     def describe(self) -> list[str]:
         """This process's devices."""
         return [str(self.device) if self.gpu is None else f"{self.device} ({torch.cuda.get_device_name(self.device)})"]
@@ -49,8 +56,17 @@ class DeviceEnv:
         return model.to(self.device)
 
     def send(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        overlap = self.gpu is not None  # MPS could read the source after it has been freed.
-        return {key: values.to(self.device, non_blocking=overlap) for key, values in batch.items()}
+        """To a GPU, on a stream of its own: the host runs ahead, so the copy overlaps the step before."""
+        on_host = {key: values for key, values in batch.items() if values.is_cpu}
+        if self.gpu is None or not on_host:
+            return {key: values.to(self.device) for key, values in batch.items()}
+        computing = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._copying):
+            sent = {key: values.pin_memory().to(self.device, non_blocking=True) for key, values in on_host.items()}
+        computing.wait_stream(self._copying)
+        for values in sent.values():
+            values.record_stream(computing)  # Or the next copy could reuse its memory while a step still reads it.
+        return batch | sent
 
     def to_host(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """Tensors of one shape, stacked on the CPU. It waits for the device, once."""
@@ -80,6 +96,9 @@ class DeviceEnv:
 
     def barrier(self) -> None:
         pass
+
+    def hand_time_out_to(self, watchdog: Watchdog) -> None:
+        """From now on a collective waits for as long as `watchdog` finds that the other ranks are getting on."""
 
     def close(self) -> None:
         pass

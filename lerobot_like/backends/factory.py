@@ -1,6 +1,8 @@
 """From a backend's name to its DeviceEnv and Updater. A new backend is added here."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from lerobot_like.backends.device_env import DeviceEnv, choose_device
 from lerobot_like.backends.local_sgd import LocalSgdUpdater
 from lerobot_like.backends.process_group import GroupEnv
 from lerobot_like.backends.updater import Tensors, Updater, UpdateRule
+from lerobot_like.backends.watchdog import Watchdog
 from lerobot_like.backends.xla import XlaUpdater, open_xla
 from lerobot_like.backends.zero import Zero3Updater, ZeroEnv, ZeroUpdater
 
@@ -37,6 +40,16 @@ def open_devices(config: BackendConfig | None = None, device: str | None = None)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     return _ENVS[backend](chosen, world, config)
+
+
+@contextmanager
+def watched_devices(config: BackendConfig, device: str | None) -> Iterator[DeviceEnv]:
+    """For the commands, whose work gives signs of life. A stall ends the process."""
+    with Watchdog(config.timeout_s) as watchdog, open_devices(config, device) as devices:
+        devices.hand_time_out_to(watchdog)
+        yield devices
+        devices.barrier()
+        watchdog.stop()  # From here on a silent rank is one that has finished.
 
 
 def make_updater(model: nn.Module, devices: DeviceEnv, rule: UpdateRule, state: Tensors | None = None) -> Updater:

@@ -2,20 +2,24 @@
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from lerobot_like import pulse
 from lerobot_like.backends import launch
 from lerobot_like.backends.config import BackendConfig
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.backends.launch import World
-from lerobot_like.errors import InputError
+from lerobot_like.backends.watchdog import Watchdog
+from lerobot_like.errors import InputError, RunError, first_line
 
 T = TypeVar("T")
+
+_FOR_EVER = timedelta(days=20)  # In milliseconds it still fits 31 bits.
 
 
 class GroupEnv(DeviceEnv):
@@ -23,6 +27,12 @@ class GroupEnv(DeviceEnv):
         super().__init__(device, world, config)
         self._joined_here = not dist.is_initialized()  # A user's own script may have joined already.
         self._join(timedelta(seconds=config.timeout_s))
+
+    def hand_time_out_to(self, watchdog: Watchdog) -> None:
+        if self.world_size > 1 and self._joined_here and "MASTER_PORT" in os.environ and self.backend != "xla":
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            watchdog.connect(dist.TCPStore(*address, is_master=False, timeout=_FOR_EVER))
+            getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(_FOR_EVER)  # By torch's version.
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         return self._reduce(values, dist.ReduceOp.SUM) / self.world_size
@@ -32,16 +42,19 @@ class GroupEnv(DeviceEnv):
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.world_size
-        dist.all_gather_object(values, value)
+        with _waiting():
+            dist.all_gather_object(values, value)
         return values
 
     def broadcast(self, value: T) -> T:
         box = [value]
-        dist.broadcast_object_list(box, src=0)
+        with _waiting():
+            dist.broadcast_object_list(box, src=0)
         return box[0]
 
     def barrier(self) -> None:
-        dist.barrier(device_ids=None if self.gpu is None else [self.gpu])
+        with _waiting():
+            dist.barrier(device_ids=None if self.gpu is None else [self.gpu])
 
     def close(self) -> None:
         if self._joined_here and dist.is_initialized():
@@ -65,12 +78,24 @@ class GroupEnv(DeviceEnv):
             os.environ.setdefault("NCCL_P2P_DISABLE", "1")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
         if self._joined_here:
-            dist.init_process_group("gloo" if self.gpu is None else "nccl", timeout=timeout)
+            try:
+                with pulse.doing("joining the other ranks", pulse.Life.ALWAYS):
+                    dist.init_process_group("gloo" if self.gpu is None else "nccl", timeout=timeout)
+            except dist.DistError as error:
+                raise RunError(
+                    f"the {self.world_size} ranks did not all join within --backend.timeout_s="
+                    f"{self.config.timeout_s:g}: {first_line(error)}. Check that each was started, and can reach "
+                    "MASTER_ADDR and MASTER_PORT."
+                ) from error
 
     def _reduce(self, values: torch.Tensor, operation: dist.ReduceOp.RedOpType) -> torch.Tensor:
         values = values.to("cpu" if self.gpu is None else self.device, copy=True)
         dist.all_reduce(values, operation)
         return values
+
+
+def _waiting() -> AbstractContextManager:
+    return pulse.doing("waiting for the other ranks", pulse.Life.SHARED)
 
 
 def _let_threads_finish_their_turn() -> None:

@@ -31,6 +31,7 @@ class UpdateRule:
     compile: bool = False
     seed: int = 0  # For dropout.
     ema_decay: float | None = None
+    cuda_graphs: bool = False  # With `compile`, and no accumulation: a replay overwrites the gradient before it.
 
 
 class Updater:
@@ -46,6 +47,8 @@ class Updater:
     def __init__(self, model: nn.Module, devices: DeviceEnv, rule: UpdateRule, state: Tensors | None = None) -> None:
         check_precision(rule.precision, devices.device)
         devices.config.check_supports(rule.precision, rule.compile)
+        if rule.cuda_graphs and devices.gpu is None:
+            raise InputError(f"--cuda_graphs needs a CUDA GPU, which {devices.device} is not. Drop it.")
         self._devices, self._rule, state = devices, rule, state or {}
         self._steps_taken = int(state.get("steps_taken", 0))
         optimizers.freeze(model, rule.lr_multipliers)
@@ -63,7 +66,8 @@ class Updater:
         self._base_rates = [group["lr"] for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(devices.device.type, enabled=rule.precision == "fp16")
         self._wrapped = self._wrap(self._model)
-        self._forward = torch.compile(self._wrapped) if rule.compile else self._wrapped
+        mode = "reduce-overhead" if rule.cuda_graphs else None
+        self._forward = torch.compile(self._wrapped, dynamic=False, mode=mode) if rule.compile else self._wrapped
         self._average = {name: self._split(self._parameters[name], whole) for name, whole in average.items()}
         self._make_slots()
         if state:
@@ -78,6 +82,8 @@ class Updater:
         self._steps_taken += 1
         for group, rate in zip(self._optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * lr_scale
+        if self._rule.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         metrics = self._accumulate(batch)
         metrics["grad_norm"] = self._descend()
         if not self._scaler.is_enabled() or metrics["grad_norm"].isfinite():

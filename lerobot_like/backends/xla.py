@@ -117,6 +117,8 @@ class XlaEnv(DeviceEnv):
 class PodEnv(XlaEnv, GroupEnv):
     """Several hosts. XLA moves the tensors; gloo carries the little that the hosts tell each other."""
 
+    is_in_lockstep = True
+
     def deal(self, items: Sequence[T]) -> Sequence[T]:
         return items  # Every host must run the same programs, so each plays every episode.
 

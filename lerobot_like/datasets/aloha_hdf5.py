@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_like.datasets import pixels
+from lerobot_like.datasets import limits, pixels
 from lerobot_like.datasets.memo import Memo
 from lerobot_like.datasets.reader import Reader
 from lerobot_like.datasets.store import Store
@@ -103,6 +103,9 @@ class Hdf5Reader(Reader):
         for name, array in arrays.items():
             if array.external or array.is_virtual:
                 raise InputError(f"/{name} in {where} leads outside the dataset, to other files. Store it inside.")
+            at_once = (_PICTURES_AT_ONCE, *array.shape[1:]) if "images/" in name or array.ndim > 2 else array.shape
+            for shape in at_once, array.chunks or ():
+                limits.check_numbers(shape, f"/{name} in {where}")
             if name.startswith("observations/") and len(array) != len(arrays["action"]):
                 raise InputError(f"/{name} in {where} has {len(array)} rows, but /action has {len(arrays['action'])}.")
             if name != "compress_len" and len(array) == len(arrays["action"]):

@@ -10,27 +10,42 @@ from torch import Tensor
 from lerobot_like.datasets.config import ImageTransformsConfig
 
 N_DRAWS = 7
-
 # Luminance, and two axes of colour at right angles to it.
-_TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]], dtype=torch.float64)
+_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
-def augment(pictures: Tensor, draws: np.ndarray, config: ImageTransformsConfig) -> Tensor:
-    """`pictures` are (batch, ..., 3, height, width) uint8, and `draws` (batch, N_DRAWS) are uniform in [-1, 1]."""
-    varied = torch.empty_like(pictures)
-    for index, sample in enumerate(pictures):  # One by one, so that none depends on its batch, and each stays in cache.
-        brightness, contrast, saturation, hue, zoom, *shift = draws[index].tolist()
-        frames = sample.reshape(-1, *sample.shape[-3:]).float()
-        if config.crop:
-            kept = 1 - config.crop * (zoom + 1) / 2
-            view = torch.tensor([[kept, 0, shift[0] * (1 - kept)], [0, kept, shift[1] * (1 - kept)]])
-            grid = F.affine_grid(view.expand(len(frames), 2, 3), list(frames.shape), align_corners=False)
-            frames = F.grid_sample(frames, grid, padding_mode="border", align_corners=False)
+def plan(draws: np.ndarray, config: ImageTransformsConfig) -> Tensor:
+    """From `draws` (batch, N_DRAWS), uniform in [-1, 1], each sample's changes as a (6, 3) matrix.
+
+    Two rows give the view, three mix the colours, and the last turns the mean colour into a level that is added.
+    """
+    plans = []
+    for brightness, contrast, saturation, hue, zoom, right, down in draws.tolist():
+        kept = 1 - config.crop * (zoom + 1) / 2
+        view = [[kept, 0, right * (1 - kept)], [0, kept, down * (1 - kept)]]
         gain, spread = 1 + config.brightness * brightness, 1 + config.contrast * contrast
         turn = (1 + config.saturation * saturation) * np.exp(2j * math.pi * config.hue * hue)
-        in_yiq = torch.tensor([[1, 0, 0], [0, turn.real, -turn.imag], [0, turn.imag, turn.real]], dtype=torch.float64)
-        mixing = (gain * spread * _TO_YIQ.inverse() @ in_yiq @ _TO_YIQ).float()
-        grey = frames[0].mean((1, 2)) @ _TO_YIQ[0].float()
-        frames = torch.einsum("oc,nchw->nohw", mixing, frames) + gain * (1 - spread) * grey
-        varied[index] = frames.round_().clamp_(0, 255).view(sample.shape)
+        in_yiq = [[1, 0, 0], [0, turn.real, -turn.imag], [0, turn.imag, turn.real]]
+        mixing = gain * spread * np.linalg.inv(_TO_YIQ) @ in_yiq @ _TO_YIQ
+        plans.append([*view, *mixing, gain * (1 - spread) * _TO_YIQ[0]])
+    return torch.from_numpy(np.array(plans, np.float32))
+
+
+def apply(pictures: Tensor, plans: Tensor, crops: bool) -> Tensor:
+    """`pictures` are (batch, ..., 3, height, width) uint8, on any device. The result is laid out as they are."""
+    frames = pictures.reshape(len(pictures), -1, *pictures.shape[-2:]).float()  # The moments side by side.
+    if crops:
+        grid = F.affine_grid(plans[:, :2], list(frames.shape), align_corners=False)
+        frames = F.grid_sample(frames, grid, padding_mode="border", align_corners=False)
+    frames = frames.unflatten(1, (-1, 3))
+    level = (frames[:, 0].mean((2, 3)) * plans[:, 5]).sum(1)
+    frames = torch.einsum("boc,bmchw->bmohw", plans[:, 2:5], frames) + level[:, None, None, None, None]
+    return torch.empty_like(pictures).copy_(frames.round_().clamp_(0, 255).reshape(pictures.shape))
+
+
+def apply_singly(pictures: Tensor, plans: Tensor, crops: bool) -> Tensor:
+    """For a CPU, where one sample stays in cache and a batch does not."""
+    varied = torch.empty_like(pictures)
+    for index in range(len(pictures)):
+        varied[index] = apply(pictures[index, None], plans[index, None], crops)[0]
     return varied

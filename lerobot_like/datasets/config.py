@@ -35,6 +35,7 @@ class DatasetConfig:
     buffer_size: int = setting(1024, "Samples that each streaming worker holds and shuffles.", at_least=1)
     cache: bool = setting(True, "Keep decoded frames on disk, shared by all processes on a host.")
     cache_limit_gb: float = setting(DEFAULT_CACHE_LIMIT_GB, "For all datasets' frames together.", at_least=0)
+    on_device: bool | None = setting(None, "Keep all pictures on the device. By default on a GPU with room to spare.")
     use_imagenet_stats: bool = setting(True, "Normalise images by ImageNet's statistics, not the dataset's.")
     image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
 

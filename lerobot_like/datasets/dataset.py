@@ -12,6 +12,7 @@ from lerobot_like import console
 from lerobot_like.datasets import statistics
 from lerobot_like.datasets.config import DatasetConfig
 from lerobot_like.datasets.frames import CachedFrames, Frames, open_frames
+from lerobot_like.datasets.signature import PICTURES_LOOKED_AT, Signature, sign
 from lerobot_like.datasets.source import Source, open_source
 from lerobot_like.datasets.windows import window_rows
 from lerobot_like.errors import InputError
@@ -59,7 +60,8 @@ class Rows:
                 continue
             values = torch.from_numpy(self._values(key, wanted))
             # Only the axes move. The memory stays channels-last, which convolutions prefer.
-            batch[key] = values.movedim(-1, -3) if key in self.source.camera_keys else values
+            is_picture = key in self.source.camera_keys and values.dtype == torch.uint8
+            batch[key] = values.movedim(-1, -3) if is_picture else values
         return batch
 
     def count_unpadded(self, key: str, rows: np.ndarray, offsets: range) -> int:
@@ -71,6 +73,17 @@ class Rows:
 
     def _values(self, key: str, rows: np.ndarray) -> np.ndarray:
         raise NotImplementedError
+
+
+class RowsForPictures(Rows):
+    """The same samples with each picture's row in its place, for a device that holds the pictures itself."""
+
+    def __init__(self, whole: Rows) -> None:
+        super().__init__(whole.source)
+        self._whole, self.episodes, self.keys, self.starts = whole, whole.episodes, whole.keys, whole.starts
+
+    def _values(self, key: str, rows: np.ndarray) -> np.ndarray:
+        return rows if key in self.source.camera_keys else self._whole._values(key, rows)
 
 
 class Dataset(Rows, torch.utils.data.Dataset):
@@ -118,9 +131,14 @@ class Dataset(Rows, torch.utils.data.Dataset):
     def fingerprint(self) -> str:
         """Tells whether two copies hold the same episodes. Pictures are left out, as decoders differ slightly."""
         digest = hashlib.sha256(self.starts.astype("<i8").tobytes())
-        for key in sorted({*self.features, REWARD} & self._columns.keys()):
-            digest.update(np.ascontiguousarray(self._columns[key]).data)
+        for column in self._learnt_from().values():
+            digest.update(np.ascontiguousarray(column).data)
         return digest.hexdigest()[:16]
+
+    def signature(self) -> Signature:
+        rows, cameras = np.linspace(0, len(self) - 1, PICTURES_LOOKED_AT).astype(int), self.source.camera_keys
+        pictures = {key: Frames(self.source, key, self.episodes, self.starts).read(rows) for key in cameras}
+        return sign(self.starts, self._learnt_from(), pictures)
 
     def check_finite(self, keys: Iterable[str]) -> None:
         for key in self._columns.keys() & set(keys):
@@ -130,6 +148,9 @@ class Dataset(Rows, torch.utils.data.Dataset):
 
     def _values(self, key: str, rows: np.ndarray) -> np.ndarray:
         return self._camera(key).read(rows) if key in self.source.camera_keys else self._columns[key][rows]
+
+    def _learnt_from(self) -> Arrays:
+        return {key: self._columns[key] for key in sorted({*self.features, REWARD} & self._columns.keys())}
 
     def _camera(self, key: str) -> Frames:
         """On first use, so that one that nobody reads takes no room in the cache."""

@@ -10,6 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from lerobot_like.datasets import limits
 from lerobot_like.datasets.memo import Memo
 from lerobot_like.datasets.store import Store
 from lerobot_like.errors import InputError
@@ -34,6 +35,7 @@ class VideoFile:
             self._stream = stream = self._container.streams.video[0]
             # Ranks and workers already decode side by side, and threads would read ahead of a single frame.
             stream.codec_context.thread_count = 1
+            limits.check_picture([stream.width, stream.height])
             assert stream.time_base is not None
             self.tick_s = float(stream.time_base)
             self.rate = float(stream.average_rate or stream.guessed_rate or 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_like import console
+from lerobot_like import console, pulse
 from lerobot_like.datasets import cache_folder
 from lerobot_like.datasets.source import Source
 from lerobot_like.errors import InputError
@@ -85,7 +85,8 @@ class CachedFrames(Frames):
         start, stop = self._starts[slot : slot + 2].tolist()
         for row, picture in enumerate(self._source.frames(self._key, self._episodes[slot], range(stop - start)), start):
             self._write(picture.tobytes(), row * picture.nbytes)
-        os.fsync(self._file.fileno())
+        with pulse.doing("flushing the frame cache", pulse.Life.ALWAYS):
+            os.fsync(self._file.fileno())
         self._write(b"\1", self.n_bytes + slot)
 
     def _write(self, content: bytes, offset: int) -> None:

@@ -1,10 +1,13 @@
 """From pictures as people store them to (height, width, 3) uint8."""
 
 import io
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
+
+from lerobot_like.datasets import limits
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 _NOT_COLOUR = ("I", "F")  # How the modes of depth maps start.
@@ -14,15 +17,25 @@ def is_picture_shape(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and 3 in (shape[0], shape[2]) and sorted(shape)[1] > 4
 
 
+def _open(encoded: bytes) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            picture = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+        limits.check_picture(picture.size)
+    except (Image.DecompressionBombError, ValueError) as error:
+        raise OSError(str(error)) from error
+    return picture
+
+
 def decode_picture(encoded: bytes) -> np.ndarray:
-    picture = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+    picture = _open(encoded)
     if picture.mode.startswith(_NOT_COLOUR):
         raise ValueError("it is a depth map, not a colour picture")
     return np.asarray(picture.convert("RGB"))
 
 
 def is_depth_map(encoded: bytes) -> bool:
-    return Image.open(io.BytesIO(encoded), formats=_FORMATS).mode.startswith(_NOT_COLOUR)
+    return _open(encoded).mode.startswith(_NOT_COLOUR)
 
 
 def full_scale(samples: Iterable[np.ndarray]) -> int:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from lerobot_like import console
+from lerobot_like import console, pulse
+from lerobot_like.datasets import limits
 from lerobot_like.datasets.config import DatasetConfig, lerobot_home
 from lerobot_like.datasets.formats import open_reader
 from lerobot_like.datasets.reader import Reader
@@ -89,7 +90,9 @@ class Source:
     def length(self, episode: int) -> int:
         if episode not in self._lengths:
             part = self._homes[episode]
-            self._lengths[episode] = part.reader.length(episode - part.first_episode)
+            self._lengths[episode] = limits.check_rows(
+                part.reader.length(episode - part.first_episode), self.where(episode)
+            )
         if not self._lengths[episode]:
             raise InputError(f"{self.where(episode)} has no rows. Leave it out with --dataset.episodes.")
         return self._lengths[episode]
@@ -136,6 +139,7 @@ class Source:
     def frames(self, key: str, episode: int, rows: range) -> Iterator[np.ndarray]:
         part = self._homes[episode]
         for picture in part.reader.read_frames(part.cameras[key], episode - part.first_episode, rows):
+            pulse.beat()
             if self.config.resize:
                 picture = resize_levels(picture, self.config.resize)
             if picture.shape != self._shapes.setdefault(key, picture.shape):

@@ -1,22 +1,24 @@
 """Where a dataset's files are: a folder, the hub or a bucket. Files go by their relative names, and are only read."""
 
 import abc
-import json
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from lerobot_like import console, hub
+from lerobot_like import console, hub, pulse
 from lerobot_like.datasets.config import lerobot_home
 from lerobot_like.datasets.memo import Memo
 from lerobot_like.errors import InputError, first_line
+from lerobot_like.files import MOST_JSON_BYTES, parse_json, read_limited
 
 _LFS_POINTER = b"version https://git-lfs"
-_DOWNLOAD_THREADS = 8
+_DOWNLOAD_THREADS, _HUB_TIMEOUT_S = 8, 120
 _BLOCK_BYTES = 2**20
+_MOST_INDEX_BYTES = 2**29
 
 
 class Store(abc.ABC):
@@ -62,6 +64,7 @@ class Store(abc.ABC):
     def reading(self, file: str) -> Iterator[None]:
         """Turns a library's complaint about `file` into ours."""
         try:
+            pulse.beat()
             yield
         except (InputError, MemoryError):
             raise
@@ -71,15 +74,12 @@ class Store(abc.ABC):
 
     def read_json(self, file: str) -> list[dict[str, Any]]:
         """The one object in a .json file, or each line's in a .jsonl file."""
+        is_lines = file.endswith(".jsonl")
         with self.open(file) as opened, self.reading(file):
-            text = opened.read().decode("utf-8-sig")
-        try:
-            found = [json.loads(part) for part in (text.split("\n") if file.endswith("l") else [text]) if part.strip()]
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{self.where(file)} is not valid JSON: {first_line(error)}. Mend it.") from error
-        if not all(isinstance(each, dict) for each in found) or not (found or file.endswith("l")):
-            raise InputError(f"{self.where(file)} must hold JSON objects. Mend or restore it.")
-        return found
+            text = read_limited(opened, self.where(file), _MOST_INDEX_BYTES if is_lines else MOST_JSON_BYTES)
+        return [
+            parse_json(part, self.where(file)) for part in (filter(str.strip, text.split("\n")) if is_lines else [text])
+        ]
 
 
 class Folder(Store):
@@ -105,6 +105,8 @@ class Folder(Store):
         return self._root
 
     def _open(self, file: str) -> IO[bytes]:
+        if not stat.S_ISREG((self._root / file).stat().st_mode):  # A pipe or a device may never end.
+            raise OSError("it is not a plain file")
         return (self._root / file).open("rb")
 
 
@@ -159,7 +161,8 @@ class HubDownloads(_Listed):
         self._versions = dict.fromkeys(files, commit)
 
     def fetch(self, files: Sequence[str]) -> None:
-        with ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool, console.Progress("fetching", len(files), "files") as bar:
+        bar = console.Progress("fetching", len(files), "files")
+        with hub.downloading(), ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool, bar:
             for _ in pool.map(self._download, files):
                 bar.advance()
 
@@ -174,7 +177,7 @@ class HubDownloads(_Listed):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         place: Any = {"repo_type": "dataset", "revision": self._commit}
-        with self.reading(file):
+        with hub.downloading(), self.reading(file):
             lerobots = try_to_load_from_cache(self._repo, file, cache_dir=lerobot_home() / "hub", **place)
             return Path(lerobots if isinstance(lerobots, str) else hf_hub_download(self._repo, file, **place))
 
@@ -190,7 +193,8 @@ def open_store(location: Path | str, streaming: bool = False) -> Store:
     disable_progress_bars()  # One for each file.
     repo, _, revision = location.partition("@")
     try:
-        info = HfApi().dataset_info(repo, revision=revision or None)
+        with hub.downloading():
+            info = HfApi().dataset_info(repo, revision=revision or None, timeout=_HUB_TIMEOUT_S)
     except Exception as error:  # The client raises many kinds, which differ between its versions.
         if copy := _cached_copy(repo, revision or "main"):
             console.warn(f"the hub does not give {location} ({first_line(error)}), so the copy in {copy} is used.")

@@ -1,5 +1,6 @@
 """A dataset that is never held whole: only the block of samples that is being served is in memory."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterable
 
@@ -9,6 +10,7 @@ from lerobot_like import console
 from lerobot_like.datasets.dataset import Dataset, Rows, not_finite
 from lerobot_like.datasets.frames import Frames
 from lerobot_like.datasets.memo import Memo
+from lerobot_like.datasets.signature import Signature
 from lerobot_like.datasets.source import Source
 from lerobot_like.datasets.stream_order import EPISODES_IN_A_GROUP
 from lerobot_like.datasets.windows import window_rows
@@ -54,6 +56,9 @@ class Stream(Rows):
         return hashlib.sha256(self.starts.astype("<i8").tobytes() + self._sample.fingerprint().encode()).hexdigest()[
             :16
         ]
+
+    def signature(self) -> Signature:
+        return dataclasses.replace(self._sample.signature(), n_episodes=len(self.episodes), n_frames=len(self))
 
     def _values(self, key: str, rows: np.ndarray) -> np.ndarray:
         held_rows, values = self._held[key]

@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lerobot_like.datasets import limits
 from lerobot_like.datasets.memo import Memo
 from lerobot_like.datasets.store import Store
 
-_COLUMN_SETS_KEPT = 8
+_COLUMN_SETS_KEPT, _EPISODES_KEPT = 8, 64
+_NUMBERS_PER_ROW = 8  # That it takes to index a table.
 
 
 class Table:
@@ -21,9 +23,13 @@ class Table:
             self._parquet = pq.ParquetFile(opened)
             self.schema = self._parquet.schema_arrow
             sizes = [self._parquet.metadata.row_group(n).num_rows for n in range(self._parquet.num_row_groups)]
+            for group in map(self._parquet.metadata.row_group, range(len(sizes))):
+                counts = [group.column(n).num_values for n in range(group.num_columns)]
+                limits.check_numbers([max(group.num_rows, sum(counts))], store.where(file))
+        limits.check_numbers([sum(sizes), _NUMBERS_PER_ROW], store.where(file))
         self._group_starts = np.cumsum([0, *sizes])
         self.n_rows = int(self._group_starts[-1])
-        self._latest = Memo(_COLUMN_SETS_KEPT)
+        self._latest, self._episode_rows = Memo(_COLUMN_SETS_KEPT), Memo(_EPISODES_KEPT)
 
     def read(self, keys: Sequence[str], rows: np.ndarray | None = None) -> pa.Table:
         with self._store.reading(self.file):
@@ -38,6 +44,9 @@ class Table:
 
     def rows_of(self, episode: int | None) -> np.ndarray:
         """In the order of their `frame_index`. With None, all rows."""
+        return self._episode_rows.get(episode, lambda: self._find_rows(episode))
+
+    def _find_rows(self, episode: int | None) -> np.ndarray:
         if episode is None:
             rows = np.arange(self.n_rows)
         else:

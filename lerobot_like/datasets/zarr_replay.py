@@ -1,6 +1,5 @@
 """Diffusion Policy's replay buffers: arrays under data/ with all episodes end to end, in a folder or a zip."""
 
-import json
 import math
 import re
 import zipfile
@@ -10,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from lerobot_like.datasets import pixels
+from lerobot_like.datasets import limits, pixels
 from lerobot_like.datasets.memo import Memo
 from lerobot_like.datasets.reader import Reader
 from lerobot_like.datasets.store import Store
 from lerobot_like.errors import InputError, require_extra
 from lerobot_like.features import ACTION, DONE, IMAGE, REWARD, STATE, Arrays
+from lerobot_like.files import MOST_JSON_BYTES, parse_json, read_limited
 
 _ENDS = "meta/episode_ends"
 _KEYS = {"action": ACTION, "state": STATE, "reward": REWARD, "img": IMAGE}
@@ -38,6 +38,9 @@ class ZarrReader(Reader):
         if not (marks := [name for name in self._names if name.endswith(f"{_ENDS}/.zarray")]):
             raise InputError(f"{self._where('')} has no {_ENDS} in zarr format 2, as Diffusion Policy writes it.")
         self._prefix = marks[0].removesuffix(f"{_ENDS}/.zarray")  # A zip may hold the folder, or its contents.
+        if self._array(_ENDS) is None or self._array(_ENDS).ndim != 1:
+            raise InputError(f"{self._where(_ENDS)} is not a list of numbers. Mend it.")
+        limits.check_rows(self._array(_ENDS).shape[0], self._where(_ENDS))
         self._starts = np.append(0, self._read(_ENDS, 0, self._array(_ENDS).shape[0])).astype(np.int64)
         if (np.diff(self._starts) <= 0).any():
             raise InputError(f"{self._where(_ENDS)} does not rise from one episode to the next. Mend it.")
@@ -132,8 +135,8 @@ class ZarrReader(Reader):
         location = self._opened.get("", self.store.location)
         with self.store.reading(self._archive or name):
             if self._archive:
-                with self.store.open(self._archive) as file:
-                    layout = json.loads(zipfile.ZipFile(file).read(f"{name}/.zarray"))
+                with self.store.open(self._archive) as file, zipfile.ZipFile(file).open(f"{name}/.zarray") as member:
+                    layout = parse_json(read_limited(member, self._where(name), MOST_JSON_BYTES), self._where(name))
             else:
                 (layout,) = self.store.read_json(f"{name}/.zarray")
             if not re.fullmatch(r"[<>|][fiub]\d", str(layout["dtype"])):
@@ -141,6 +144,10 @@ class ZarrReader(Reader):
             codecs = [codec["id"] for codec in (layout["compressor"], *(layout.get("filters") or ())) if codec]
             if unsafe := [codec for codec in codecs if codec not in _SAFE_CODECS]:
                 raise InputError(f"{self._where(name)} uses the codec {unsafe[0]}. Store it with blosc instead.")
+            limits.check_numbers(layout["chunks"], self._where(name))
+            limits.check_numbers(
+                layout["shape"][1:] if len(layout["shape"]) > 3 else layout["shape"], self._where(name)
+            )
             store: Any = (
                 zarr.storage.ZipStore(Path(location, self._archive), mode="r") if self._archive else str(location)
             )

@@ -11,6 +11,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lerobot_like import pulse
+
 _OFF = ("off", "disable", "disabled", "false", "no", "0")
 _INSTALL = "On Debian or Ubuntu run: sudo apt-get install libegl1 libgl1 libgl1-mesa-dri libosmesa6"
 _PROBE_TIMEOUT_S = 120
@@ -31,7 +33,8 @@ def find(gpu: int | None = None) -> OpenGL:
     """This process's OpenGL, on CUDA device `gpu` where EGL offers it. The first call decides."""
     global _found
     if _found is None:
-        _found = search(gpu)
+        with pulse.doing("looking for OpenGL", pulse.Life.ALWAYS):  # Each probe has a time-out.
+            _found = search(gpu)
     return _found
 
 

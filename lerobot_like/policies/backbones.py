@@ -1,11 +1,13 @@
 """Convolutional networks that turn a picture into a grid of features."""
 
+import itertools
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lerobot_like import hub
 from lerobot_like.errors import InputError, first_line
 
 # The ResNets that timm and torchvision share, name for name, so that LeRobot's weights fit.
@@ -16,7 +18,10 @@ RESNETS = (
 
 
 class FrozenBatchNorm(nn.Module):
-    """Fixed statistics and scale, so a sample's features do not depend on its batch, or on how that is split."""
+    """Fixed statistics and scale, so a sample's features do not depend on its batch, or on how that is split.
+
+    It only holds the numbers. The convolution before it applies them: see FoldedConv.
+    """
 
     weight: Tensor
     bias: Tensor
@@ -29,7 +34,23 @@ class FrozenBatchNorm(nn.Module):
             self.register_buffer(name, torch.full((channels,), neutral, **placement))
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.batch_norm(features, self.running_mean, self.running_var, self.weight, self.bias)
+        return features
+
+
+class FoldedConv(nn.Module):
+    """A convolution and its FrozenBatchNorm in one. Scaling the kernel spares a pass over the features, and a copy."""
+
+    def __init__(self, conv: nn.Conv2d, norm: FrozenBatchNorm) -> None:
+        super().__init__()
+        self.weight = conv.weight
+        self._geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups
+        self._norm = (norm,)  # In a tuple, so that its tensors keep their one name.
+
+    def forward(self, features: Tensor) -> Tensor:
+        (norm,) = self._norm
+        scale = norm.weight * (norm.running_var + 1e-5).rsqrt()
+        shift = norm.bias - norm.running_mean * scale
+        return F.conv2d(features, self.weight * scale[:, None, None, None], shift, *self._geometry)
 
 
 class LightBackbone(nn.Module):
@@ -80,6 +101,12 @@ def make_backbone(
             norm_layer={"frozen": FrozenBatchNorm, "group": _group_norm, "batch": nn.BatchNorm2d}[norm],
             zero_init_last=False,  # A frozen scale of zero would switch its block off for good.
         )
+        for module in list(backbone.modules()):
+            for (place, layer), (_, following) in itertools.pairwise(list(module.named_children())):
+                if isinstance(following, FrozenBatchNorm):
+                    setattr(module, place, FoldedConv(layer, following))
+        # The two commute, and after the pooling there is a quarter as much to rectify.
+        backbone.act1, backbone.maxpool = backbone.maxpool, nn.ReLU()
     return backbone.to(memory_format=torch.channels_last), backbone.num_features
 
 
@@ -99,7 +126,8 @@ def load_pretrained(backbone: nn.Module, name: str) -> None:
     import timm
 
     try:
-        published = timm.create_model(name, pretrained=True).state_dict()
+        with hub.downloading():
+            published = timm.create_model(name, pretrained=True).state_dict()
     except Exception as error:  # The hub's client raises many kinds, which differ between its versions.
         raise InputError(
             f"cannot get the backbone weights timm/{name}: {first_line(error)}. Check the name and the "

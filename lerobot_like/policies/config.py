@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Literal, Self
 import draccus
 
 from lerobot_like.errors import InputError
-from lerobot_like.features import ACTION, ENV_STATE, REWARD, STATE, Arrays, Feature, FeatureType, Windows, renamed
+from lerobot_like.features import (
+    ACTION,
+    ENV_STATE,
+    MOST_PICTURE_SIDE,
+    REWARD,
+    STATE,
+    Arrays,
+    Feature,
+    FeatureType,
+    Windows,
+    renamed,
+)
 from lerobot_like.settings import remembered, setting
 
 if TYPE_CHECKING:
@@ -21,6 +32,7 @@ if TYPE_CHECKING:
 Normalization = Literal["MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10", "IDENTITY"]
 Decay = Literal["constant", "cosine", "linear"]
 
+MOST_LAYERS, MOST_UNITS = 1000, 1_000_000  # Of what is built or run in turn, and of any other count or size.
 NORMALIZATION_HELP = "By type: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY."
 
 
@@ -52,9 +64,15 @@ class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
     rename_map: dict[str, str] = remembered({})
     resize_inputs: bool = remembered(False)
     # Set for weights that learnt with LeRobot's arithmetic, which divides a constant column by this.
-    normalization_eps: float | None = remembered(None)
+    normalization_eps: float | None = remembered(None, at_least=0)
 
     def __post_init__(self) -> None:
+        for key, feature in self.features.items():
+            most = MOST_PICTURE_SIDE if feature.type == "VISUAL" else MOST_UNITS
+            if not all(1 <= size <= most for size in feature.shape):
+                raise InputError(
+                    f"{key} has shape {feature.shape}, but sizes run from 1 to {most}. Check --policy.*_features."
+                )
         for key, feature in self.input_features.items():
             if not self.can_read(key, feature):
                 raise InputError(

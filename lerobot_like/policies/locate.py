@@ -1,10 +1,11 @@
 """Finding a saved policy and reading its config, without importing torch."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lerobot_like import hub
+from lerobot_like import checksums, console, hub
 from lerobot_like.errors import InputError
 from lerobot_like.files import read_json, read_versioned
 from lerobot_like.policies.lerobot import config as lerobot_config
@@ -24,12 +25,27 @@ def checkpoints_of(run: Path) -> list[Path]:
     return sorted(numbered, key=lambda path: int(path.name))
 
 
+def newest_whole(run: Path, only: str | None = None, required: Sequence[str] = ()) -> Path | None:
+    """The newest checkpoint whose files, or the `only` one, match their checksums."""
+    for checkpoint in reversed(checkpoints_of(run)):
+        absent = (f"{checkpoint / name} is missing" for name in required if not (checkpoint / name).exists())
+        if not (damage := next(absent, None) or checksums.damage(checkpoint, only)):
+            return checkpoint
+        console.warn(f"the checkpoint {checkpoint.name} is damaged, and is passed over: {damage}.")
+    return None
+
+
+def check_weights(folder: Path) -> None:
+    if damage := checksums.damage(folder.parent, only=f"{folder.name}/{WEIGHTS_FILE}"):
+        raise InputError(f"{damage}. Use another checkpoint, or if you changed it, remove its {checksums.FILE}.")
+
+
 def find_policy(path: str | os.PathLike) -> Path:
     """The `pretrained_model` folder that `path` means: itself, a checkpoint's, a run's newest or the hub's."""
     path = user_path(path)
     if not path.exists() and hub.is_repo_id(str(path)):
         path = hub.download(str(path), "model", wanted=["*.json", "*.safetensors"], unwanted=["*/*"])
-    for holder in path, *checkpoints_of(path)[-1:]:
+    for holder in path, *filter(None, [newest_whole(path, only=f"{POLICY_FOLDER}/{WEIGHTS_FILE}")]):
         for folder in holder, holder / _LEROBOT_EMA_FOLDER, holder / POLICY_FOLDER:
             if (folder / CONFIG_FILE).is_file():
                 return folder.resolve()

@@ -14,13 +14,17 @@ from lerobot_like.policies.locate import (
     CONFIG_FILE,
     FORMAT_VERSION,
     WEIGHTS_FILE,
+    check_weights,
     find_policy,
     is_lerobots,
     read_policy_settings,
 )
 from lerobot_like.policies.policy import Policy
+from lerobot_like.policies.size import at_most_parameters
 from lerobot_like.settings import build, to_dict
 from lerobot_like.tensors import read_tensors, write_tensors
+
+_FIX = "Drop the --policy.* flags that change the architecture."
 
 
 def save_policy(folder: Path, config: PolicyConfig, weights: Batch) -> None:
@@ -39,9 +43,14 @@ def load_policy(path: str | os.PathLike, device: str | torch.device = "cpu") -> 
 
 def restore_policy(config: PolicyConfig, folder: Path, needs_stats: bool = True) -> Policy:
     """The weights in `folder`, under a config that may differ from theirs in all but the tensors' shapes."""
-    with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random numbers.
+    check_weights(folder)
+    weights = read_tensors(folder / WEIGHTS_FILE)
+    most = 2 * sum(tensor.numel() for tensor in weights.values()) + 10**7  # Any nearer misfit is named below.
+    complaint = f"the weights in {folder} do not fit the policy's settings, which describe a far larger network. {_FIX}"
+    # Loading must not disturb the caller's random numbers.
+    with torch.random.fork_rng(devices=[]), at_most_parameters(most, complaint):
         policy = config.make()
-    weights, expected = read_tensors(folder / WEIGHTS_FILE), policy.state_dict()
+    expected = policy.state_dict()
     if is_lerobots(folder):
         weights = as_our_weights(policy, weights, folder, needs_stats)
     if not needs_stats:  # New ones are coming, perhaps for other modes.
@@ -52,7 +61,7 @@ def restore_policy(config: PolicyConfig, folder: Path, needs_stats: bool = True)
         if saved != wanted:
             raise InputError(
                 f"the weights in {folder} do not fit the policy's settings: {name} is {saved} there, but "
-                f"should be {wanted}. Drop the --policy.* flags that change the architecture."
+                f"should be {wanted}. {_FIX}"
             )
     policy.load_state_dict(weights)
     return policy.eval()

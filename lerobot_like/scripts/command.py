@@ -1,23 +1,24 @@
 """What all commands share: help, starting processes, and turning errors into exit statuses."""
 
+import contextlib
+import faulthandler
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from lerobot_like import console
+from lerobot_like import console, pulse
 from lerobot_like.backends import launch
-from lerobot_like.errors import InputError, RunError, Stopped
+from lerobot_like.errors import Stopped
+from lerobot_like.scripts import failures
 from lerobot_like.scripts.flags import help_text, parse_flags
 from lerobot_like.training.layers import preset_names
 
 SOURCES = {"--config_path=FILE": "A YAML or JSON file of flags. A flag on the command line overrides it."}
 SOURCES_WITH_PRESET = {"--preset=NAME": f"One of {', '.join(preset_names())}.", **SOURCES}
-
-_WAIT_FOR_FIRST_RANK_S = 15
 
 Work = Callable[[], None]
 
@@ -34,11 +35,12 @@ def run_command(
     if {"-h", "--help"} & set(arguments):
         print(help_text(verb, config_class, sources))
         return 0
-    launch.exit_with_launcher()
     handlers = {number: signal.signal(number, _stop) for number in launch.STOP_SIGNALS}
     try:
+        _set_process_up()
         flags = parse_flags(arguments)
-        n_processes, work = prepare(flags)
+        with console.muted() if launch.is_own_rank() else contextlib.nullcontext():  # The launcher has said it all.
+            n_processes, work = prepare(flags)
         world = launch.launched_world()
         if world is None and n_processes > 1:
             return launch.run_ranks(["-m", f"lerobot_like.scripts.{verb}", *arguments], n_processes)
@@ -48,9 +50,11 @@ def run_command(
         return 0
     except Stopped as stop:
         console.say("stopped by a signal")
-        return stop.exit_status
-    except (InputError, RunError) as error:
-        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+        return launch.leave(stop.exit_status)
+    except Exception as error:
+        for number in launch.STOP_SIGNALS:  # A launcher may now end this rank unheard, as another has spoken.
+            signal.signal(number, signal.SIG_DFL)
+        return launch.leave(failures.report(error))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -61,17 +65,17 @@ def world_size(num_processes: int) -> int:
     return world.size if world else num_processes
 
 
+def _set_process_up() -> None:
+    pulse.reset()
+    launch.exit_with_launcher()
+    if not faulthandler.is_enabled():
+        faulthandler.enable(file=2, all_threads=False)  # A crash in a simulator's C code would otherwise say nothing.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It has a stack trace for each connection that closes.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Or a tenth of a large CPU step goes to page faults.
+
+
 def _stop(number: int, frame: FrameType | None) -> None:
     for each in launch.STOP_SIGNALS:  # The same request may come again, and must not break into the clean-up.
         signal.signal(each, signal.SIG_IGN)
     raise Stopped(number)
-
-
-def _fail(message: str, status: int) -> int:
-    if os.environ.get("LOCAL_RANK", "0") != "0" and "WORLD_SIZE" in os.environ:
-        # Usually every rank has the same complaint. The first one's exit then ends this one unheard.
-        for number in launch.STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        time.sleep(_WAIT_FOR_FIRST_RANK_S)
-    print(f"error: {message}", file=sys.stderr, flush=True)
-    return status

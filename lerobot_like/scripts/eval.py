@@ -22,17 +22,18 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
 
     def work() -> None:
         from lerobot_like.backends.device_env import set_arithmetic
-        from lerobot_like.backends.factory import open_devices
+        from lerobot_like.backends.factory import watched_devices
         from lerobot_like.policies.storage import restore_policy
         from lerobot_like.training.evaluation import Evaluator
 
         set_arithmetic(tf32=False, deterministic=False)
-        with open_devices(config.backend, config.policy.device) as devices:
+        with watched_devices(config.backend, config.policy.device) as devices:
             folder = devices.on_main(
                 lambda: choose_output_dir(config.output_dir, "eval", env.task, ("eval_info.json", "videos"))
             )
             env.check_machine(devices.gpu)
             score = Evaluator(env, config.eval, devices).score(restore_policy(config.policy, path))
+            assert score is not None  # Only training defers a stop.
             devices.on_main(lambda: score.write(folder))
             console.say(f"{score.summary()}; see {folder}")
 

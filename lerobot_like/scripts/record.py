@@ -18,11 +18,11 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
     def work() -> None:
         import torch
 
-        from lerobot_like.backends.factory import open_devices
+        from lerobot_like.backends.factory import watched_devices
         from lerobot_like.training.recording import record
 
         # Only the rendering uses a GPU, so processes may outnumber the GPUs and share them.
-        with open_devices(config.backend, "cpu") as devices:
+        with watched_devices(config.backend, "cpu") as devices:
             n_gpus = torch.cuda.device_count()
             folder = devices.on_main(lambda: choose_output_dir(config.output_dir, "record", env.task, ("*",)))
             env.check_machine(devices.local_rank % n_gpus if n_gpus else None)

@@ -1,5 +1,6 @@
 """Each step's batch: a function of the seed and the step, of which a rank takes its slice."""
 
+import os
 import signal
 from collections.abc import Callable, Generator
 from typing import Any
@@ -12,7 +13,7 @@ from lerobot_like import seeding
 from lerobot_like.backends import launch
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.datasets import augment
-from lerobot_like.datasets.dataset import Rows
+from lerobot_like.datasets.dataset import Rows, RowsForPictures
 from lerobot_like.datasets.order import SampleOrder, rows_of_samples
 from lerobot_like.datasets.replay import ReplayBuffer
 from lerobot_like.datasets.stream import Stream
@@ -21,11 +22,13 @@ from lerobot_like.errors import InputError
 from lerobot_like.features import Batch, camera_keys, valid_steps_key
 from lerobot_like.policies import PolicyConfig
 from lerobot_like.training.config import TrainConfig
+from lerobot_like.training.on_device import DeviceStage, plan_key
 
 _MOST_DEFAULT_WORKERS = 4
 _MOST_BATCHES_AHEAD = 16  # For each streaming worker.
 
 Draw = list[tuple[Rows | ReplayBuffer, np.ndarray]]  # A global batch: rows from each source in turn.
+Finish = Callable[[Batch], Batch]
 
 
 def assemble(draw: Draw, mine: slice, policy: PolicyConfig, generator: np.random.Generator) -> Batch:
@@ -56,7 +59,7 @@ class Batches:
     _batches_ahead = 2
 
     def __init__(self, dataset: Rows | None, config: TrainConfig, rank: int = 0, world_size: int = 1) -> None:
-        self._dataset, self._config = dataset, config
+        self._dataset, self._config, self._leaves_augmentation = dataset, config, False
         self._mine = slice(rank * config.batch_size // world_size, (rank + 1) * config.batch_size // world_size)
         if dataset is not None:
             self._counts = dataset.sample_counts(config.policy.skipped_last_rows())
@@ -67,34 +70,46 @@ class Batches:
         config = self._config
         noise = seeding.generator(config.seed, seeding.Stream.NOISE, step)
         batch = assemble(self._draw(step), self._mine, config.policy, noise)
-        if config.dataset.image_transforms.enable:
+        if (transforms := config.dataset.image_transforms).enable:
             generator = seeding.generator(config.seed, seeding.Stream.AUGMENTATION, step)
             for key in camera_keys(config.policy.input_features):
                 draws = generator.uniform(-1, 1, (config.batch_size, augment.N_DRAWS))[self._mine]
-                batch[key] = augment.augment(batch[key], draws, config.dataset.image_transforms)
+                plans = augment.plan(draws, transforms)
+                if self._leaves_augmentation:
+                    batch[plan_key(key)] = plans
+                else:
+                    batch[key] = augment.apply_singly(batch[key], plans, transforms.crop > 0)
         return batch
 
     def stream(self, steps: range, devices: DeviceEnv) -> Generator[Batch, None, None]:
         """The batches of `steps` in order, made ahead by workers if there are any. Close it after use."""
-        n_workers = count_workers(self._config, devices)
+        stage = DeviceStage(self._dataset, self._config, devices)
+        self._leaves_augmentation = stage.augments
+        if stage.pictures and self._dataset:
+            self._dataset = RowsForPictures(self._dataset)
+        return self._load(steps, devices, stage.finish)
+
+    def _load(self, steps: range, devices: DeviceEnv, finish: Finish) -> Generator[Batch, None, None]:
+        if not (n_workers := count_workers(self._config, devices)):
+            yield from (finish(self.at(step)) for step in steps)
+            return
         loader = DataLoader(
             _ByStep(self),
             batch_size=None,
             sampler=steps,
             num_workers=n_workers,
-            prefetch_factor=self._batches_ahead if n_workers else None,
+            prefetch_factor=self._batches_ahead,
             pin_memory=devices.device.type == "cuda",
-            worker_init_fn=_ignore_stop_signals,
+            worker_init_fn=_start_worker,
         )
         batches: Any = iter(loader)
         try:
             for batch in batches:
                 if isinstance(batch, InputError):
                     raise batch
-                yield batch
+                yield finish(batch)
         finally:
-            if n_workers:
-                batches._shutdown_workers()  # They would ignore the SIGTERM that Python sends them at exit.
+            batches._shutdown_workers()  # They would ignore the SIGTERM that Python sends them at exit.
 
     def _draw(self, step: int) -> Draw:
         assert self._dataset is not None
@@ -133,10 +148,10 @@ class MixedBatches(Batches):
         share = 1 if self._dataset is None else self._config.online.replay_share
         self._n_replayed = max(1, round(share * self._config.batch_size))
 
-    def stream(self, steps: range, devices: DeviceEnv) -> Generator[Batch, None, None]:
+    def _load(self, steps: range, devices: DeviceEnv, finish: Finish) -> Generator[Batch, None, None]:
         for step in steps:  # None can be made ahead, since each depends on the weights so far.
             self._refill(step)
-            yield self.at(step)
+            yield finish(self.at(step))
 
     def _draw(self, step: int) -> Draw:
         if not self._buffer.n_steps:
@@ -158,7 +173,8 @@ class _ByStep(torch.utils.data.Dataset):
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
 
-def _ignore_stop_signals(worker: int) -> None:
+def _start_worker(worker: int) -> None:
+    launch.exit_with_parent(os.getppid())
     # Ctrl-C and job schedulers signal every process, and the trainer needs a few more batches before it can save.
     for number in launch.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

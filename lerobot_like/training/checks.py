@@ -33,6 +33,12 @@ def check_train(config: TrainConfig, n_processes: int) -> None:
         raise InputError("--eval_steps validates on held-out episodes. Hold some out, as in --dataset.eval_split=0.1.")
     if config.dataset.eval_split and not config.has_dataset:
         raise InputError("--dataset.eval_split needs a dataset to hold episodes out of. Set --dataset.root.")
+    if config.dataset.on_device and (config.dataset.streaming or config.is_online or config.backend.type == "xla"):
+        raise InputError("--dataset.on_device does not work with streaming, online training or XLA. Drop it.")
+    if config.best_by == "eval" and not config.evaluates:
+        raise InputError("--keep_best=eval needs evaluations. Set --env.type and --eval_freq.")
+    if config.best_by == "val_loss" and not config.validates:
+        raise InputError("--keep_best=val_loss needs validation. Set --dataset.eval_split.")
     if config.evaluates:
         config.eval.seeds()
 
@@ -55,6 +61,8 @@ def _check_backend(config: TrainConfig, n_processes: int) -> None:
         deepspeed_config.derive(backend, config.full_optimizer().grad_clip_norm)
     backend.check_supports(config.precision, config.compile)
     check_policy_fits_backend(config.policy, backend, is_training=True)
+    if config.cuda_graphs and (not config.compile or config.micro_batch_size or backend.type == "fsdp"):
+        raise InputError("--cuda_graphs needs --compile=true, and works with neither --micro_batch_size nor fsdp.")
     periods = {"save_freq": config.save_freq, "eval_freq": config.eval_freq if config.evaluates else 0}
     periods["eval_steps"] = config.eval_steps or 0
     for name, period in periods.items():

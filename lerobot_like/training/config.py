@@ -52,17 +52,21 @@ class OnlineConfig:
     enable: bool | None = setting(None, "Learn from the policy's own episodes. By default, if there is no dataset.")
     offline_steps: int = setting(0, "Steps on the dataset alone, before the first episodes.", at_least=0)
     steps_between_rollouts: int = setting(50, "Optimizer updates between rounds of episodes.", at_least=1)
-    n_episodes: int = setting(1, "Episodes in a round.", at_least=1)
+    n_episodes: int = setting(1, "Episodes in a round.", at_least=1, at_most=10**6)
     batch_size: int = setting(1, "Episodes per forward pass. Whole batches are dealt to the processes.", at_least=1)
-    n_random_episodes: int = setting(10, "With no dataset, the first round has this many random ones.", at_least=1)
+    n_random_episodes: int = setting(
+        10, "With no dataset, the first round has this many random ones.", at_least=1, at_most=10**6
+    )
     action_noise: float = setting(0.0, "Added to actions, to explore. 1 is half their range.", at_least=0)
-    capacity: int = setting(100_000, "Frames in the replay buffer. The oldest episodes drop out.", at_least=2)
+    capacity: int = setting(
+        100_000, "Frames in the replay buffer. The oldest episodes drop out.", at_least=2, at_most=10**10
+    )
     replay_share: float = setting(0.5, "Of each batch; the rest is the dataset's, if any.", above=0, at_most=1)
 
 
 @dataclass
 class EvalConfig:
-    n_episodes: int = setting(50, "How many episodes to run.", at_least=1)
+    n_episodes: int = setting(50, "How many episodes to run.", at_least=1, at_most=10**7)
     batch_size: int = setting(5, "Episodes per forward pass. Whole batches are dealt to the processes.", at_least=1)
     n_videos: int | None = setting(None, "How many to film. By default 2, where there is OpenGL.", at_least=0)
     seed: int | None = setting(
@@ -111,7 +115,7 @@ class TrainConfig:
     """Train a policy, and evaluate it as it learns."""
 
     steps: int = setting(100_000, "Optimizer updates.", at_least=1)
-    batch_size: int = setting(8, "The global batch, which the processes split among them.", at_least=1)
+    batch_size: int = setting(8, "The global batch, which the processes split among them.", at_least=1, at_most=2**24)
     micro_batch_size: int | None = setting(None, "The most samples in one forward pass.", at_least=1)
     seed: int = setting(1000, "Decides the initial weights, the samples' order and all noise.", at_least=0)
     output_dir: Path | None = setting(None, "The run's folder. By default a new one under outputs/train.")
@@ -119,6 +123,10 @@ class TrainConfig:
     resume: bool | Literal["auto"] = setting(False, "Go on from a checkpoint. auto starts anew if there is none.")
     log_freq: int = setting(200, "Steps between lines of metrics. 0 is off.", at_least=0)
     save_freq: int = setting(20_000, "Steps between checkpoints. 0 is off. The last step is always saved.", at_least=0)
+    keep_last: int = setting(0, "Keep only so many of the newest checkpoints, and the best. 0 keeps all.", at_least=0)
+    keep_best: Literal["auto", "eval", "val_loss", "none"] = setting(
+        "auto", "With --keep_last, what makes a checkpoint the best. auto is eval where there is one, else val_loss."
+    )
     eval_freq: int = setting(20_000, "Steps between evaluations, with one at the end. 0 is off.", at_least=0)
     eval_steps: int | None = setting(
         None, "Steps between validations on --dataset.eval_split. By default at each save. 0 is off.", at_least=0
@@ -131,6 +139,8 @@ class TrainConfig:
     precision: Precision = setting("fp32", "The arithmetic. Weights stay in fp32.")
     deterministic: bool = setting(False, "Use only repeatable GPU kernels. A CPU needs no such flag.")
     compile: bool = setting(False, "Run the loss through torch.compile.")
+    cuda_graphs: bool = setting(False, "With --compile, replay each step's kernels as CUDA graphs.")
+    profile: bool = setting(False, "Write a trace of a few steps to profile/ in the run's folder.")
     rename_map: dict[str, str] = setting({}, _RENAME_HELP)
     keep_stats: bool = setting(False, "With --policy.path, keep its statistics instead of taking the dataset's.")
 
@@ -181,6 +191,12 @@ class TrainConfig:
     def validates(self) -> bool:
         return self.dataset.eval_split > 0 and self.eval_steps != 0
 
+    @property
+    def best_by(self) -> str:
+        if self.keep_last and self.keep_best == "auto":
+            return "eval" if self.evaluates else "val_loss" if self.validates else "none"
+        return self.keep_best if self.keep_last else "none"
+
     def logs_at(self, step: int) -> bool:
         return _is_due(step, self.log_freq) or self.validates_at(step)
 
@@ -188,7 +204,8 @@ class TrainConfig:
         return self.validates and (_is_due(step, self.eval_steps or self.save_freq) or step == self.steps)
 
     def saves_at(self, step: int) -> bool:
-        return _is_due(step, self.save_freq) or step == self.steps
+        may_be_best = {"eval": self.evaluates_at, "val_loss": self.validates_at}.get(self.best_by, lambda step: False)
+        return _is_due(step, self.save_freq) or step == self.steps or may_be_best(step)
 
     def evaluates_at(self, step: int) -> bool:
         return self.evaluates and (_is_due(step, self.eval_freq) or step == self.steps)

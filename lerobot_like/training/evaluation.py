@@ -5,21 +5,22 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lerobot_like import console, files
+from lerobot_like import console, files, pulse
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.envs import EnvConfig
 from lerobot_like.policies.policy import Policy
 from lerobot_like.settings import to_dict
 from lerobot_like.training.checks import count_videos
 from lerobot_like.training.config import EvalConfig
-from lerobot_like.training.rollout import EpisodeResult, roll_out
+from lerobot_like.training.rollout import CutShort, EpisodeResult, roll_out
+from lerobot_like.training.run_folder import EVAL_FILE
 
 _FORMAT_VERSION = 1
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
@@ -66,8 +67,8 @@ class Score:
         for episode in self.episodes:
             video = f"videos/seed_{episode.seed}.mp4" if episode.video else None
             if video and episode.video:
-                (folder / "videos").mkdir(exist_ok=True)
-                (folder / video).write_bytes(episode.video)
+                with files.whole_file(folder / video) as partial:
+                    partial.write_bytes(episode.video)
             rows.append(dataclasses.asdict(episode) | {"video": video})
         info = {
             "format_version": _FORMAT_VERSION,
@@ -75,7 +76,7 @@ class Score:
             "env": to_dict(self.env),
             "per_episode": rows,
         }
-        files.write_json(folder / "eval_info.json", info)
+        files.write_json(folder / EVAL_FILE, info)
         return [Path(row["video"]) for row in rows if row["video"]]
 
 
@@ -92,15 +93,18 @@ class Evaluator:
         self._my_batches = devices.deal(batches)
         self._simulators = [env.make() for _ in range(max(map(len, self._my_batches), default=0))]
 
-    def score(self, policy: Policy) -> Score:
-        """Call it on every rank, with a plain copy of the policy. Every rank gets the whole score."""
+    def score(self, policy: Policy) -> Score | None:
+        """Call it on every rank, with a plain copy of the policy. Each gets the whole score, or on a stop none."""
         started, mine = time.perf_counter(), []
         self._devices.place(policy).eval()
-        with repeatable_kernels(), console.Progress("evaluating", len(self._my_batches), "batches") as progress:
+        progress = console.Progress("evaluating", len(self._my_batches), "batches")
+        with pulse.doing("evaluating", pulse.Life.WORK), repeatable_kernels(), progress, suppress(CutShort):
             for seeds in self._my_batches:
                 mine += roll_out(policy, self._devices, self._simulators, seeds, self._filmed)
                 progress.advance()
         episodes = self._devices.collect(mine)
+        if len(episodes) < len(self._seeds):
+            return None
         return Score(self._env, sorted(episodes, key=lambda episode: episode.seed), time.perf_counter() - started)
 
 

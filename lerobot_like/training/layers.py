@@ -4,17 +4,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lerobot_like import files
 from lerobot_like.errors import InputError, first_line
 from lerobot_like.policies.locate import find_policy
-from lerobot_like.settings import YAML_ERRORS, user_path
+from lerobot_like.settings import YAML_ERRORS, load_yaml, user_path
 from lerobot_like.training.run_folder import FORMAT_VERSION, TRAIN_CONFIG_FILE
 
 Values = dict[str, Any]
 
 _PRESETS = Path(__file__).parents[1] / "presets"
+_MOST_YAML_BYTES = 2**20
 
 
 def preset_names() -> list[str]:
@@ -59,7 +58,7 @@ def read_config(path: Path | None) -> Values:
         values = files.read_json(path)
         return files.read_versioned(path, FORMAT_VERSION) if "format_version" in values else values
     try:
-        values = yaml.safe_load(files.read_text(path))
+        values = load_yaml(files.read_text(path, _MOST_YAML_BYTES), str(path))
     except YAML_ERRORS as error:
         mark = getattr(error, "problem_mark", None)
         reason = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 
 from lerobot_like import console
 from lerobot_like.backends.updater import Updater
-from lerobot_like.errors import Stopped
 from lerobot_like.features import Batch
 from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Score
@@ -18,15 +17,16 @@ def run_steps(
     steps: range,
     batches: Iterable[Batch],
     updater: Updater,
-    evaluate: Callable[[], Score],
-    validate: Callable[[], dict[str, float]],
+    evaluate: Callable[[], Score | None],
+    validate: Callable[[int], dict[str, float]],
     meter: Meter,
     tracker: Tracker,
     watch: Watch,
-) -> None:
+) -> int:
+    """Returns the signal that stopped it, or 0."""
     schedule = config.schedule()
     with console.Progress("training", config.steps, "steps", done=steps.start - 1) as progress:
-        for step, batch in zip(steps, meter.timing(batches), strict=True):
+        for step, batch in zip(steps, meter.timing(watch.over(batches)), strict=True):
             lr_scale = schedule.lr_scale(step, config.steps)
             metrics = updater.step(batch, lr_scale)
             meter.add(metrics)
@@ -37,12 +37,17 @@ def run_steps(
             if config.logs_at(step):
                 means = {**meter.take_means(), "lr": updater.base_lr * lr_scale}
                 with meter.paused():
-                    tracker.log(step, {**means, **validate()} if config.validates_at(step) else means)
-            if config.saves_at(step) or stop_signal:
+                    tracker.log(step, {**means, **validate(step)} if config.validates_at(step) else means)
+            if config.saves_at(step):
                 with meter.paused():
                     tracker.save(step, meter.totals())
-            if stop_signal:
-                raise Stopped(stop_signal)
-            if config.evaluates_at(step):
+            if config.evaluates_at(step) and not stop_signal:
                 with meter.paused():
-                    tracker.log_score(step, evaluate())
+                    if score := evaluate():
+                        tracker.log_score(step, score)
+                    else:  # A signal has cut it short.
+                        stop_signal = watch.poll(step, force=True)
+            if stop_signal:
+                tracker.save(step, meter.totals())
+                return stop_signal
+    return 0

@@ -10,15 +10,18 @@ import torch
 
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.features import Batch
+from lerobot_like.training.config import TrainConfig
 
 T = TypeVar("T")
 
 Totals = dict[str, list[float]]  # A metric's sum and count.
+_MOST_UNREAD_STEPS = 1000
 
 
 class Meter:
-    def __init__(self, devices: DeviceEnv, batch_size: int, totals: Totals, enabled: bool) -> None:
-        self._devices, self._batch_size, self._totals, self._enabled = devices, batch_size, totals, enabled
+    def __init__(self, devices: DeviceEnv, config: TrainConfig, totals: Totals) -> None:
+        self._devices, self._batch_size, self._totals = devices, config.batch_size, totals
+        self._enabled, self._may_skip = config.log_freq > 0 or config.validates, config.precision == "fp16"
         self._names: list[str] = []
         self._scalars: list[torch.Tensor] = []  # Each step's scalars in turn, still on the device.
         self._waits: list[float] = []
@@ -38,6 +41,8 @@ class Meter:
             self._names = list(metrics)
             self._scalars.extend(metrics.values())
             self._steps_timed += 1
+            if len(self._waits) == _MOST_UNREAD_STEPS:
+                self.totals()
 
     def totals(self) -> Totals:
         """All that has not been logged yet, over all ranks. A checkpoint keeps it. Call it on every rank."""
@@ -55,6 +60,8 @@ class Meter:
     def take_means(self) -> dict[str, float | None]:
         """Since the last call. Call it on every rank."""
         means = {name: total / count if count else None for name, (total, count) in self.totals().items()}
+        if self._may_skip:
+            means["skipped_steps"] = int(self._totals["data_wait_s"][1] - self._totals["grad_norm"][1])
         now = time.perf_counter()
         means["samples_per_s"] = self._steps_timed * self._batch_size / (now - self._since)
         self._totals, self._since, self._steps_timed = {}, now, 0

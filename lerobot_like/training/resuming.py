@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from lerobot_like import checksums
 from lerobot_like.backends.config import BackendConfig
 from lerobot_like.errors import InputError
-from lerobot_like.policies.locate import POLICY_FOLDER, checkpoints_of
+from lerobot_like.policies.locate import CONFIG_FILE, POLICY_FOLDER, checkpoints_of, newest_whole
 from lerobot_like.settings import to_dict
 from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.layers import Values, flatten, group_in
@@ -40,6 +41,7 @@ _FREE = (
     "policy.compile_model",
     "policy.compile_mode",
 )
+_DAMAGED = f"If you changed a checkpoint yourself, remove its {checksums.FILE}."
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,26 @@ def find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: 
             output_dir = named.parents[1] if named.parent.name == "checkpoints" else None
     if output_dir is None:
         raise InputError("--resume needs a folder to go on in. Set --output_dir.")
-    own = checkpoints_of(output_dir)
-    if named and not (basics.resume == "auto" and own):
-        return Start(named, in_place=basics.resume == "auto" or named.parents[1] == output_dir.resolve()), output_dir
-    if not own and basics.resume != "auto":
-        raise InputError(f"{output_dir} has no checkpoint to resume from. Check --output_dir, or use --resume=auto.")
-    return Start(own[-1] if own else None, in_place=True), output_dir
+    if named and not (basics.resume == "auto" and checkpoints_of(output_dir)):
+        in_place = basics.resume == "auto" or named.parents[1] == output_dir.resolve()
+        if config_path and "last" in config_path.parts[-3:-2] and named.parent.name == "checkpoints":
+            return Start(_newest(named.parents[1], may_start_anew=False), in_place), output_dir
+        if damage := checksums.damage(named):
+            raise InputError(f"{damage}. {_DAMAGED} Or use --resume=true --output_dir=RUN, to go on from an older one.")
+        return Start(named, in_place), output_dir
+    return Start(_newest(output_dir, may_start_anew=basics.resume == "auto"), in_place=True), output_dir
+
+
+def is_damaged(train_config: Path) -> bool:
+    return checksums.damage(train_config.resolve().parents[1], f"{POLICY_FOLDER}/{train_config.name}") is not None
+
+
+def _newest(run: Path, may_start_anew: bool) -> Path | None:
+    if (newest := newest_whole(run, required=(f"{POLICY_FOLDER}/{CONFIG_FILE}", STATE_FOLDER))) or may_start_anew:
+        return newest
+    if checkpoints_of(run):
+        raise InputError(f"every checkpoint in {run} is damaged. {_DAMAGED} Or start anew with --resume=auto.")
+    raise InputError(f"{run} has no checkpoint to resume from. Check --output_dir, or use --resume=auto.")
 
 
 def carried_over(saved: Values, asked: Values) -> Values:

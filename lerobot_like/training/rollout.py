@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lerobot_like import seeding
+from lerobot_like import pulse, seeding
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.envs.simulator import Outcome, Simulator, UnstableSimulation
 from lerobot_like.features import ACTION, REWARD, TERMINAL, Arrays, Batch, renamed
@@ -17,6 +17,10 @@ from lerobot_like.policies.policy import Policy
 from lerobot_like.video import VideoEncoder
 
 _VIDEO_FPS = 25  # At most. Videos play in real time, and faster simulators skip frames.
+
+
+class CutShort(Exception):
+    """The run has been asked to stop, and has to save before it is killed."""
 
 
 @dataclass
@@ -53,7 +57,8 @@ class _Episode:
         if self._encoder and step % self._stride == 0:
             self._encoder.add(self._simulator.video_frame())
         try:
-            outcome = self._simulator.advance(action)
+            with pulse.doing("stepping the simulator", pulse.Life.BEATS):
+                outcome = self._simulator.advance(action)
         except UnstableSimulation:
             result.unstable, result.held, self.is_running = True, result.held and False, False
             self._observation = {key: np.zeros(box.shape, box.dtype) for key, box in self._boxes.items()}
@@ -117,6 +122,8 @@ def roll_out(
     episodes = [_Episode(simulator, seed, seed in filmed) for simulator, seed in zip(simulators, seeds, strict=False)]
     policy.reset(seeds)
     for step in range(simulators[0].config.time_limit):
+        if pulse.stop_signal and not devices.is_in_lockstep:
+            raise CutShort
         if not _advance(episodes, step, _choose(policy, devices, episodes)):
             break
     return [episode.finish() for episode in episodes]

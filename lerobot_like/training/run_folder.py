@@ -5,17 +5,20 @@ import itertools
 import json
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
 from lerobot_like import console, files
-from lerobot_like.errors import InputError
+from lerobot_like.errors import InputError, RunError
 from lerobot_like.policies.locate import checkpoints_of
 
 FORMAT_VERSION = 1
 TRAIN_CONFIG_FILE = "train_config.json"
 STATE_FOLDER = "training_state"
+EVAL_FILE = "eval_info.json"
 
 
 def default_output_dir(verb: str, name: str) -> Path:
@@ -76,18 +79,37 @@ class RunFolder:
     def read_info(self) -> dict[str, Any]:
         return files.read_versioned(self.info, FORMAT_VERSION) if self.info.exists() else {}
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return [row for line in self._lines() if (row := _row(line))]
+
+    def read_evaluations(self) -> dict[int, dict[str, Any]]:
+        paths = [path for path in self.evaluations.glob(f"*/{EVAL_FILE}") if path.parent.name.isdecimal()]
+        return dict(sorted((int(path.parent.name), files.read_json(path)) for path in paths if path.is_file()))
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        """Turns a disk's refusal into a message that says what is safe."""
+        try:
+            yield
+        except OSError as error:
+            safe = "".join(f" {newest} is whole." for newest in checkpoints_of(self.root)[-1:])
+            raise RunError(
+                f"cannot write {path}: {error.strerror or error}.{safe} Make room, and run the same command with "
+                "--resume=auto; --keep_last bounds what checkpoints take."
+            ) from error
+
     def write_info(self, info: dict[str, Any]) -> None:
         files.write_json(self.info, {"format_version": FORMAT_VERSION, **info})
 
     def rewind_to(self, step: int) -> None:
         """Make the folder what it was after `step`. What came later is moved aside, not lost."""
-        for folder in self.checkpoints, self.evaluations:
+        for folder in self.root, self.checkpoints, self.evaluations:
             for unfinished in folder.glob(f".*{files.PARTIAL_SUFFIX}"):
-                shutil.rmtree(unfinished, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True) if unfinished.is_dir() else unfinished.unlink()
         numbered = [*self.checkpoints.glob("*"), *self.evaluations.glob("*")]
         later = [path for path in numbered if path.name.isdecimal() and int(path.name) > step]
-        lines = self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else []
-        kept = [line for line in lines if _is_logged_by(line, step)]
+        lines = self._lines()
+        kept = [line for line in lines if (row := _row(line)) and row["step"] <= step]
         if later or kept != lines:
             aside = next(path for n in itertools.count(1) if not (path := self.root / "superseded" / str(n)).exists())
             aside.mkdir(parents=True)
@@ -97,20 +119,30 @@ class RunFolder:
             files.write_text(aside / self.metrics.name, "".join(f"{line}\n" for line in lines[len(kept) :]))
             console.say(f"moved what came after step {step} to {aside}")
         files.write_text(self.metrics, "".join(f"{line}\n" for line in kept))
+        for link in self.checkpoints.glob("*"):
+            if link.is_symlink() and not link.exists():
+                link.unlink()
         self.link_last()
 
     def link_last(self) -> None:
         for newest in checkpoints_of(self.root)[-1:]:
-            last, link = self.checkpoints / "last", self.checkpoints / ".last"
-            if last.is_dir() and not last.is_symlink():  # A copy of the run that followed the link.
-                last.rename(self.checkpoints / f"last-copied-{datetime.now():%Y%m%d-%H%M%S}")
-            link.unlink(missing_ok=True)
-            link.symlink_to(newest.name)
-            link.replace(last)
+            self.link("last", newest)
+
+    def link(self, name: str, checkpoint: Path) -> None:
+        path, link = self.checkpoints / name, self.checkpoints / f".{name}"
+        if path.is_dir() and not path.is_symlink():  # A copy of the run that followed the link.
+            path.rename(self.checkpoints / f"{name}-copied-{datetime.now():%Y%m%d-%H%M%S}")
+        link.unlink(missing_ok=True)
+        link.symlink_to(checkpoint.name)
+        link.replace(path)
+
+    def _lines(self) -> list[str]:
+        return self.metrics.read_text(errors="replace").splitlines() if self.metrics.is_file() else []
 
 
-def _is_logged_by(line: str, step: int) -> bool:
+def _row(line: str) -> dict[str, Any] | None:
     try:
-        return json.loads(line)["step"] <= step
-    except (ValueError, KeyError, TypeError):  # Torn by a kill.
-        return False
+        row = json.loads(line)
+        return row if isinstance(row["step"], int) else None
+    except (ValueError, KeyError, TypeError, RecursionError):  # Torn by a kill.
+        return None

@@ -7,11 +7,11 @@ from typing import TypeVar
 from lerobot_like.backends.launcher_settings import launcher_flags
 from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError
-from lerobot_like.policies.locate import POLICY_FOLDER, find_policy, is_lerobots, read_policy_settings
+from lerobot_like.policies.locate import POLICY_FOLDER, WEIGHTS_FILE, find_policy, is_lerobots, read_policy_settings
 from lerobot_like.settings import build
 from lerobot_like.training.config import ExportConfig, InspectConfig, RecordConfig, ScoreConfig, TrainConfig
 from lerobot_like.training.layers import Values, flatten, group_in, merge, read_config, read_preset, take_config_path
-from lerobot_like.training.resuming import Start, carried_over, find_start, refuse_another_recipe
+from lerobot_like.training.resuming import Start, carried_over, find_start, is_damaged, refuse_another_recipe
 from lerobot_like.training.run_folder import TRAIN_CONFIG_FILE
 
 Job = TypeVar("Job", bound=InspectConfig)
@@ -21,11 +21,15 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
     flags = dict(flags)
     preset = read_preset(flags.pop("preset", None))
     config_path = take_config_path(flags)
-    file = read_config(config_path)
+    # A checkpoint's own settings are read once it is known to be whole. The folder that they name is never written to.
+    is_saved = config_path is not None and (config_path.parent / WEIGHTS_FILE).exists()
+    file = {} if is_saved else read_config(config_path)
     asked = merge(preset, file, flags)
     basics = build(TrainConfig, {key: asked[key] for key in ("resume", "output_dir") if key in asked})
     start, output_dir = find_start(basics, config_path, names_output_dir="output_dir" in flags)
-    flags = _with_launchers(flags, asked=flags if start.checkpoint else asked)
+    if config_path and is_saved and not (start.checkpoint and is_damaged(config_path)):
+        file = read_config(config_path)
+    flags = _with_launchers(flags, asked=flags if start.checkpoint else merge(preset, file, flags))
     asked = merge(preset, file, flags)
 
     if start.checkpoint:
@@ -101,7 +105,7 @@ def _policy_folder(asked: Values) -> Path | None:
 def _from_policy(folder: Path, with_env: bool) -> Values:
     """What a saved policy remembers."""
     values: Values = {"policy": read_policy_settings(folder)}
-    if (folder / TRAIN_CONFIG_FILE).exists():
+    if (folder / TRAIN_CONFIG_FILE).is_file():
         trained = read_config(folder / TRAIN_CONFIG_FILE)
         values["eval"] = {"seen_seeds": group_in(trained, "eval").get("seen_seeds", [])}
         if with_env and is_lerobots(folder):

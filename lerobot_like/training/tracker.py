@@ -1,22 +1,28 @@
 """Everything that a run writes and shows. On all ranks but the main one, it does nothing."""
 
+import dataclasses
+import functools
 import importlib.metadata
 import json
 import platform
 import shlex
 import sys
+import time
 from typing import IO, Any, Self
 
-from lerobot_like import console, files
+from lerobot_like import console, files, pulse
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.backends.updater import Updater
-from lerobot_like.training.checkpoints import Progress, save_checkpoint
+from lerobot_like.training import retention
+from lerobot_like.training.background import Background
+from lerobot_like.training.checkpoints import Progress, Snapshot, save_checkpoint
 from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Score
 from lerobot_like.training.meter import Totals
 from lerobot_like.training.online import Experience
 from lerobot_like.training.run_folder import RunFolder
 from lerobot_like.training.wandb_log import WandbLog
+from lerobot_like.training.watch import Diverged
 
 _PACKAGES = (
     *("lerobot_like", "torch", "numpy", "timm", "diffusers", "av", "accelerate", "deepspeed", "torch_xla"),
@@ -35,21 +41,23 @@ class Tracker:
         updater: Updater,
         start: Progress,
         experience: Experience | None,
+        may_hold_run: bool,
     ) -> None:
-        self._config, self._run, self._devices, self._updater, self._start = (config, run, devices, updater, start)
-        self._experience = experience
+        self._config, self._run, self._devices, self._updater, self._start = config, run, devices, updater, start
+        self._experience, self._saved_step, self._writer = experience, start.step, Background()
         self._wandb: WandbLog | None = None
         self._lock: IO[str] | None = None
         self._wandb_run_id = start.wandb_run_id
         self._device_names = [name for names in devices.gather(devices.describe()) for name in names]
-        devices.on_main(self._open)
+        devices.on_main(lambda: self._open(may_hold_run))
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         if self._experience:
             metrics = metrics | self._experience.take_metrics()
         if not self._devices.is_main:
             return
-        with self._run.metrics.open("a") as file:
+        self._writer.check()
+        with self._run.writing(self._run.metrics), self._run.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         shown = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
         console.say(f"step {step}  {shown}")
@@ -57,30 +65,28 @@ class Tracker:
             self._wandb.log(step, "train", metrics, [])
 
     def save(self, step: int, unlogged_totals: Totals) -> None:
-        weights, state = self._updater.weights(self._devices.is_main), self._updater.state(self._devices.is_main)
-        if self._devices.is_main:
-            progress = Progress(
-                step,
-                self._config.steps,
-                self._devices.world_size,
-                self._start.dataset_fingerprint,
-                self._wandb_run_id,
-                unlogged_totals,
-                self._start.stream_layout,
-            )
-            replay = self._experience.state() if self._experience else {}
-            save_checkpoint(self._run, self._config, progress, weights, state, replay)
-            self._write_info()
-            console.say(f"step {step}  saved {self._run.checkpoint(step)}")
-        self._devices.barrier()  # No rank may end, and so end the job, before the checkpoint is whole.
+        """Returns once it has a copy, and writes that in the background. Saving a step again does nothing."""
+        if step == self._saved_step:
+            return
+        self._saved_step, started, is_main = step, time.perf_counter(), self._devices.is_main
+        with pulse.doing("saving", pulse.Life.SHARED_WORK):
+            self._writer.wait()  # So that at most one copy is in memory.
+            weights, state = self._updater.weights(is_main), self._updater.state(is_main)
+        if is_main:
+            now: Any = {"step": step, "steps": self._config.steps, "world_size": self._devices.world_size}
+            totals = {name: list(total) for name, total in unlogged_totals.items()}
+            progress = dataclasses.replace(self._start, **now, wandb_run_id=self._wandb_run_id, unlogged_totals=totals)
+            snapshot = Snapshot(progress, weights, state, self._experience.state() if self._experience else {})
+            self._writer.add(functools.partial(self._write, snapshot, time.perf_counter() - started))
 
     def log_score(self, step: int, score: Score) -> None:
         if not self._devices.is_main:
             return
         folder = self._run.evaluation(step)
-        with files.whole_folder(folder) as partial:
+        with self._run.writing(folder), files.whole_folder(folder) as partial:
             videos = score.write(partial)
         console.say(f"step {step}  {score.summary()}; see {folder}")
+        self._writer.add(lambda: retention.prune(self._run, self._config))
         if self._wandb:
             overall = score.overall()
             for name in [name.removesuffix("_ci95") for name in overall if name.endswith("_ci95")]:
@@ -91,22 +97,33 @@ class Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if self._wandb:
-            self._wandb.finish(failed=kind is not None)
-        if self._lock:
-            self._lock.close()
+        try:
+            with pulse.doing("saving", pulse.Life.WORK):
+                self._writer.wait()
+        finally:
+            if self._wandb:
+                self._wandb.finish(failed=kind is not None)
+            if self._lock:
+                self._lock.close()
+        if kind in (None, Diverged):
+            self._devices.barrier()  # No rank may end, and so end the job, before the last checkpoint is whole.
 
-    def _open(self) -> None:
+    def _write(self, snapshot: Snapshot, paused_s: float) -> None:
+        step = snapshot.progress.step
+        save_checkpoint(self._run, self._config, snapshot)
+        console.say(f"step {step}  saved {self._run.checkpoint(step)}; training waited {paused_s:.2f} s for it")
+        retention.prune(self._run, self._config)
+
+    def _open(self, may_hold_run: bool) -> None:
         self._lock = self._run.lock()
+        self._run.check_usable(may_hold_run)  # Once more: another run may have come and gone during the set-up.
         # run.json knows the id even if the run was killed before its first checkpoint.
         self._wandb_run_id = self._run.read_info().get("wandb_run_id") or self._wandb_run_id
         if self._config.wandb.enable:
             self._wandb = WandbLog(self._config, self._run.root, self._wandb_run_id)
             self._wandb_run_id = self._wandb.run_id
         self._run.rewind_to(self._start.step)
-        self._write_info()
-
-    def _write_info(self) -> None:
+        retention.prune(self._run, self._config)
         self._run.write_info(
             {
                 "backend": self._devices.backend,

@@ -6,15 +6,16 @@ import functools
 
 import torch
 
-from lerobot_like import console, seeding
+from lerobot_like import console, pulse, seeding
 from lerobot_like.backends.device_env import DeviceEnv, check_precision, set_arithmetic
-from lerobot_like.backends.factory import make_updater, open_devices
+from lerobot_like.backends.factory import make_updater, watched_devices
 from lerobot_like.backends.updater import UpdateRule
 from lerobot_like.datasets.dataset import Dataset
 from lerobot_like.datasets.stream import Stream
-from lerobot_like.errors import InputError
+from lerobot_like.errors import InputError, Stopped
 from lerobot_like.policies.locate import POLICY_FOLDER
 from lerobot_like.policies.policy import Policy
+from lerobot_like.policies.size import within_memory
 from lerobot_like.policies.storage import restore_policy
 from lerobot_like.training import checkpoints, checks, data
 from lerobot_like.training.batches import Batches, MixedBatches, StreamedBatches, count_workers
@@ -24,6 +25,7 @@ from lerobot_like.training.evaluation import Evaluator, Score
 from lerobot_like.training.loop import run_steps
 from lerobot_like.training.meter import Meter
 from lerobot_like.training.online import Experience
+from lerobot_like.training.profiling import traced
 from lerobot_like.training.resuming import Start
 from lerobot_like.training.run_folder import RunFolder, default_output_dir
 from lerobot_like.training.tracker import Tracker
@@ -33,7 +35,7 @@ from lerobot_like.training.watch import Watch
 
 def train(config: TrainConfig, start: Start) -> None:
     set_arithmetic(tf32=config.precision == "tf32", deterministic=config.deterministic)
-    with open_devices(config.backend, config.policy.device) as devices:
+    with watched_devices(config.backend, config.policy.device) as devices:
         train_on(devices, config, start)
 
 
@@ -67,15 +69,16 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
     del state
 
     def current_policy() -> Policy:
-        plain_copy.load_state_dict(updater.weights())
+        with pulse.doing("gathering the weights", pulse.Life.SHARED_WORK):
+            plain_copy.load_state_dict(updater.weights())
         # What goes to an accelerator is a further copy, whose memory there is freed after use.
         return plain_copy if devices.device.type == "cpu" else copy.deepcopy(plain_copy)
 
-    def evaluate() -> Score:
+    def evaluate() -> Score | None:
         assert evaluator is not None
         return evaluator.score(current_policy())
 
-    def validate() -> dict[str, float]:
+    def validate(step: int) -> dict[str, float]:
         assert validator is not None
         return validator.score(current_policy())
 
@@ -87,17 +90,26 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         batches = StreamedBatches(dataset, config, *place, count_workers(config, devices))
     else:
         batches = Batches(dataset, config, *place)
-    # Once more: another run may have taken the folder during a long recording.
-    devices.on_main(lambda: run.check_usable(may_hold_run=start.in_place))
-    watch = Watch(devices, gradients_may_overflow=config.precision == "fp16")
-    with watch, Tracker(config, run, devices, updater, progress, experience) as tracker:
+    watch, stop_signal = Watch(devices, gradients_may_overflow=config.precision == "fp16"), 0
+    stream = batches.stream(steps, devices)
+    with (
+        watch,
+        contextlib.closing(stream),
+        Tracker(config, run, devices, updater, progress, experience, start.in_place) as tracker,
+    ):
         # A run that was stopped between a save and its evaluation still owes the evaluation.
         is_owed = start.checkpoint and start.in_place and config.evaluates_at(progress.step)
         if is_owed and not devices.on_main(run.evaluation(progress.step).exists):
-            tracker.log_score(progress.step, evaluate())
-        meter = Meter(devices, config.batch_size, progress.unlogged_totals, config.log_freq > 0 or config.validates)
-        with contextlib.closing(batches.stream(steps, devices)) as stream:
-            run_steps(config, steps, stream, updater, evaluate, validate, meter, tracker, watch)
+            if score := evaluate():
+                tracker.log_score(progress.step, score)
+            else:
+                stop_signal = watch.poll(progress.step, force=True)
+        if steps and not stop_signal:
+            fed = traced(stream, steps, devices, run.root / "profile") if config.profile else stream
+            meter = Meter(devices, config, progress.unlogged_totals)
+            stop_signal = run_steps(config, steps, fed, updater, evaluate, validate, meter, tracker, watch)
+    if stop_signal:
+        raise Stopped(stop_signal)
     console.say(f"done: {config.steps} steps, in {run.root}")
 
 
@@ -152,7 +164,8 @@ def _initial_policy(config: TrainConfig, start: Start, takes_stats: bool) -> Pol
         return restore_policy(config.policy, config.policy.path, needs_stats=not takes_stats)
     # On the CPU, since each kind of device has its own generator.
     torch.default_generator.manual_seed(seeding.derived_seed(config.seed, seeding.Stream.WEIGHTS))
-    policy = config.policy.make()
+    with within_memory():
+        policy = config.policy.make()
     policy.load_pretrained_parts()
     return policy
 
@@ -160,22 +173,25 @@ def _initial_policy(config: TrainConfig, start: Start, takes_stats: bool) -> Pol
 def _progress_so_far(
     config: TrainConfig, start: Start, dataset: Dataset | Stream | None, devices: DeviceEnv
 ) -> Progress:
-    fingerprint = dataset.fingerprint() if dataset else None
+    fingerprint, signature = (dataset.fingerprint(), dataset.signature()) if dataset else (None, None)
     layout = None
     if config.dataset.streaming:
         layout = [devices.world_size, max(1, count_workers(config, devices)), config.dataset.buffer_size]
     if not start.checkpoint:
-        return Progress(0, config.steps, devices.world_size, fingerprint, None, {}, layout)
+        return Progress(0, config.steps, devices.world_size, fingerprint, None, {}, layout, signature)
     progress = checkpoints.read_progress(start.checkpoint)
     if progress.step > config.steps or (progress.step == config.steps and not start.in_place):
         raise InputError(
             f"the checkpoint is at step {progress.step}, so --steps={config.steps} leaves nothing to do. Raise it."
         )
-    if progress.dataset_fingerprint != fingerprint:
+    changes = signature.changes_since(progress.dataset_signature) if signature and progress.dataset_signature else []
+    if changes or progress.dataset_fingerprint != fingerprint:
         raise InputError(
-            f"the dataset in {dataset and dataset.source.name} is not the one that this run was trained on: its "
-            "episodes differ. Give that one with --dataset.root, or start anew from these weights with --policy.path."
+            f"the dataset in {dataset and dataset.source.name} is not the one that this run was trained on: "
+            f"{'; '.join(changes) or 'its episodes differ'}. Give that one with --dataset.root, or start anew from "
+            "these weights with --policy.path."
         )
+    progress.dataset_signature = signature
     console.say(f"resuming after step {progress.step} of {config.steps}, from {start.checkpoint}")
     if progress.world_size != devices.world_size:
         console.say(f"it was saved by {progress.world_size} processes, so the run will not be the same bit for bit")
@@ -203,4 +219,5 @@ def _update_rule(config: TrainConfig) -> UpdateRule:
         config.compile,
         config.seed,
         config.ema.decay,
+        config.cuda_graphs,
     )

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lerobot_like import seeding
+from lerobot_like import pulse, seeding
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.datasets.dataset import Dataset
 from lerobot_like.features import ACTION, pad_key
@@ -27,7 +27,7 @@ class Validator:
     def score(self, policy: Policy) -> dict[str, float]:
         """Call it on every rank, with a plain copy of the policy."""
         self._devices.place(policy).eval()
-        with repeatable_kernels():
+        with pulse.doing("validating", pulse.Life.WORK), repeatable_kernels():
             mine = [(*self._loss(policy, rows), *self._action_error(policy, rows)) for rows in self._my_batches]
         loss, n_samples, error, n_actions = np.sum(sorted(self._devices.collect(mine)), axis=0).tolist()
         return {"val_loss": loss / n_samples, "val_action_error": error / n_actions}

@@ -3,7 +3,14 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from lerobot_like.errors import InputError
 from lerobot_like.features import ACTION, Arrays, FeatureType, Windows
-from lerobot_like.policies.config import NORMALIZATION_HELP, Normalization, PolicyConfig, Recipe
+from lerobot_like.policies.config import (
+    MOST_LAYERS,
+    MOST_UNITS,
+    NORMALIZATION_HELP,
+    Normalization,
+    PolicyConfig,
+    Recipe,
+)
 from lerobot_like.settings import setting
 
 if TYPE_CHECKING:
@@ -23,10 +30,15 @@ class ACTConfig(PolicyConfig):
 
     normalization_mapping: dict[FeatureType, Normalization] = setting(_MEAN_STD, NORMALIZATION_HELP)
     n_obs_steps: int = setting(1, "ACT sees one moment only.", at_least=1, at_most=1)
-    chunk_size: int = setting(100, "How many actions are predicted at once.", at_least=1)
-    n_action_steps: int = setting(100, "How many of them are taken before looking again.", at_least=1)
+    chunk_size: int = setting(100, "How many actions are predicted at once.", at_least=1, at_most=MOST_UNITS)
+    n_action_steps: int = setting(
+        100, "How many of them are taken before looking again.", at_least=1, at_most=MOST_UNITS
+    )
     temporal_ensemble_coeff: float | None = setting(
-        None, "Average overlapping chunks, favouring older ones if positive. The paper uses 0.01."
+        None,
+        "Average overlapping chunks, favouring older ones if positive. The paper uses 0.01.",
+        at_least=-1000,
+        at_most=1000,
     )
 
     vision_backbone: str = setting("resnet18", "A ResNet such as resnet50, or light for CPUs.")
@@ -36,17 +48,19 @@ class ACTConfig(PolicyConfig):
     replace_final_stride_with_dilation: bool = setting(False, "Double the ResNet's output resolution.")
 
     pre_norm: bool = setting(False, "Normalise before each sublayer, not after.")
-    dim_model: int = setting(512, "The transformer's width.", at_least=4)
-    n_heads: int = setting(8, "Attention heads.", at_least=1)
-    dim_feedforward: int = setting(3200, "The width of its feed-forward layers.", at_least=1)
+    dim_model: int = setting(512, "The transformer's width.", at_least=4, at_most=MOST_UNITS)
+    n_heads: int = setting(8, "Attention heads.", at_least=1, at_most=MOST_UNITS)
+    dim_feedforward: int = setting(3200, "The width of its feed-forward layers.", at_least=1, at_most=MOST_UNITS)
     feedforward_activation: Literal["relu", "gelu"] = setting("relu", "Their activation.")
-    n_encoder_layers: int = setting(4, "Layers over the observation.", at_least=1)
-    n_decoder_layers: int = setting(1, "The paper builds 7, but its code reads only the first.", at_least=1)
+    n_encoder_layers: int = setting(4, "Layers over the observation.", at_least=1, at_most=MOST_LAYERS)
+    n_decoder_layers: int = setting(
+        1, "The paper builds 7, but its code reads only the first.", at_least=1, at_most=MOST_LAYERS
+    )
     dropout: float = setting(0.1, "In the transformer's layers.", at_least=0, below=1)
 
     use_vae: bool = setting(True, "Train as a conditional VAE, with a latent for the demonstration's style.")
-    latent_dim: int = setting(32, "The latent's size.", at_least=1)
-    n_vae_encoder_layers: int = setting(4, "Layers that infer the latent.", at_least=1)
+    latent_dim: int = setting(32, "The latent's size.", at_least=1, at_most=MOST_UNITS)
+    n_vae_encoder_layers: int = setting(4, "Layers that infer the latent.", at_least=1, at_most=MOST_LAYERS)
     kl_weight: float = setting(10.0, "The weight of the KL term.", at_least=0)
 
     optimizer_lr: float = setting(1e-5, "The learning rate.", above=0)

@@ -3,7 +3,15 @@ from typing import TYPE_CHECKING, Literal
 
 from lerobot_like.errors import InputError
 from lerobot_like.features import ACTION, Arrays, FeatureType, Windows, camera_keys
-from lerobot_like.policies.config import NORMALIZATION_HELP, Decay, Normalization, PolicyConfig, Recipe
+from lerobot_like.policies.config import (
+    MOST_LAYERS,
+    MOST_UNITS,
+    NORMALIZATION_HELP,
+    Decay,
+    Normalization,
+    PolicyConfig,
+    Recipe,
+)
 from lerobot_like.settings import setting
 
 if TYPE_CHECKING:
@@ -36,25 +44,39 @@ class DiffusionConfig(PolicyConfig):
     """The defaults are the published recipe for PushT."""
 
     normalization_mapping: dict[FeatureType, Normalization] = setting(_MODES, NORMALIZATION_HELP)
-    n_obs_steps: int = setting(2, "How many moments it sees, ending with the present.", at_least=1)
-    horizon: int = setting(16, "How many actions are denoised, counted from the first moment seen.", at_least=1)
-    n_action_steps: int = setting(8, "How many of them are taken before planning again.", at_least=1)
-    drop_n_last_frames: int = setting(7, "An episode's last frames, mostly padding, start no sample.", at_least=0)
+    n_obs_steps: int = setting(2, "How many moments it sees, ending with the present.", at_least=1, at_most=MOST_LAYERS)
+    horizon: int = setting(
+        16, "How many actions are denoised, counted from the first moment seen.", at_least=1, at_most=MOST_UNITS
+    )
+    n_action_steps: int = setting(
+        8, "How many of them are taken before planning again.", at_least=1, at_most=MOST_UNITS
+    )
+    drop_n_last_frames: int = setting(
+        7, "An episode's last frames, mostly padding, start no sample.", at_least=0, at_most=MOST_UNITS
+    )
 
     vision_backbone: str = setting("resnet18", "A ResNet such as resnet50, or light for CPUs.")
     pretrained_backbone_weights: str | None = setting(None, "torchvision's name or timm's tag. null is random.")
     use_group_norm: bool = setting(True, "In place of BatchNorm, whose statistics depend on the batch's split.")
-    resize_shape: tuple[int, int] | None = setting(None, "Resize to [HEIGHT,WIDTH] before cropping.", at_least=1)
+    resize_shape: tuple[int, int] | None = setting(
+        None, "Resize to [HEIGHT,WIDTH] before cropping.", at_least=1, at_most=MOST_UNITS
+    )
     crop_ratio: float = setting(1.0, "With resize_shape, the crop's share of each side.", above=0, at_most=1)
-    crop_shape: tuple[int, int] | None = setting((84, 84), "Without resize_shape, the crop. null is none.", at_least=1)
+    crop_shape: tuple[int, int] | None = setting(
+        (84, 84), "Without resize_shape, the crop. null is none.", at_least=1, at_most=MOST_UNITS
+    )
     crop_is_random: bool = setting(True, "In training. Acting always crops the centre.")
-    spatial_softmax_num_keypoints: int = setting(32, "Points that stand for a picture.", at_least=1)
+    spatial_softmax_num_keypoints: int = setting(32, "Points that stand for a picture.", at_least=1, at_most=MOST_UNITS)
     use_separate_rgb_encoder_per_camera: bool = setting(False, "Otherwise the cameras share one.")
 
-    down_dims: tuple[int, ...] = setting((512, 1024, 2048), "The U-Net's width at each level.", at_least=1)
-    kernel_size: int = setting(5, "Of its convolutions. An odd number.", at_least=1)
-    n_groups: int = setting(8, "Of its GroupNorms.", at_least=1)
-    diffusion_step_embed_dim: int = setting(128, "The size of the noise level's code. An even number.", at_least=4)
+    down_dims: tuple[int, ...] = setting(
+        (512, 1024, 2048), "The U-Net's width at each level.", at_least=1, at_most=MOST_UNITS
+    )
+    kernel_size: int = setting(5, "Of its convolutions. An odd number.", at_least=1, at_most=MOST_LAYERS)
+    n_groups: int = setting(8, "Of its GroupNorms.", at_least=1, at_most=MOST_UNITS)
+    diffusion_step_embed_dim: int = setting(
+        128, "The size of the noise level's code. An even number.", at_least=4, at_most=MOST_UNITS
+    )
     use_film_scale_modulation: bool = setting(True, "The condition scales features, as well as shifting them.")
     gradient_checkpointing: bool = setting(False, "Recompute the U-Net's activations, to save memory.")
     compile_model: bool = setting(False, "Run the U-Net through torch.compile, also when acting.")
@@ -63,12 +85,16 @@ class DiffusionConfig(PolicyConfig):
     )
 
     noise_scheduler_type: Literal["DDPM", "DDIM"] = setting("DDPM", "The sampler.")
-    num_train_timesteps: int = setting(100, "Noise levels.", at_least=1)
-    num_inference_steps: int | None = setting(None, "Denoising steps. By default one for each level.", at_least=1)
+    num_train_timesteps: int = setting(100, "Noise levels.", at_least=1, at_most=MOST_UNITS)
+    num_inference_steps: int | None = setting(
+        None, "Denoising steps. By default one for each level.", at_least=1, at_most=MOST_UNITS
+    )
     beta_schedule: Literal["squaredcos_cap_v2", "linear", "scaled_linear", "sigmoid"] = setting(
         "squaredcos_cap_v2", "How the noise grows."
     )
-    beta_start: float = setting(1e-4, "The first level's variance, unless the schedule is squaredcos.", above=0)
+    beta_start: float = setting(
+        1e-4, "The first level's variance, unless the schedule is squaredcos.", above=0, below=1
+    )
     beta_end: float = setting(0.02, "The last level's.", above=0, below=1)
     prediction_type: Literal["epsilon", "sample"] = setting("epsilon", "Predict the noise, or the clean actions.")
     clip_sample: bool = setting(True, "Clip the estimate of the clean actions at each step.")
@@ -82,7 +108,7 @@ class DiffusionConfig(PolicyConfig):
     scheduler_name: Literal[
         "cosine", "cosine_with_restarts", "linear", "polynomial", "constant", "constant_with_warmup"
     ] = setting("cosine", "The learning rate's schedule.")
-    scheduler_warmup_steps: int = setting(500, "Its warm-up.", at_least=0)
+    scheduler_warmup_steps: int = setting(500, "Its warm-up.", at_least=0, at_most=MOST_UNITS)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,14 @@ from typing import TYPE_CHECKING
 
 from lerobot_like.errors import InputError
 from lerobot_like.features import ACTION, REWARD, TERMINAL, Arrays, FeatureType, Windows, camera_keys
-from lerobot_like.policies.config import NORMALIZATION_HELP, Normalization, PolicyConfig, Recipe
+from lerobot_like.policies.config import (
+    MOST_LAYERS,
+    MOST_UNITS,
+    NORMALIZATION_HELP,
+    Normalization,
+    PolicyConfig,
+    Recipe,
+)
 from lerobot_like.settings import setting
 
 if TYPE_CHECKING:
@@ -29,22 +36,24 @@ class TDMPCConfig(PolicyConfig):
 
     normalization_mapping: dict[FeatureType, Normalization] = setting(_MODES, NORMALIZATION_HELP)
     n_obs_steps: int = setting(1, "TD-MPC sees one moment only.", at_least=1, at_most=1)
-    horizon: int = setting(5, "Steps that the model is unrolled, to learn and to plan.", at_least=1)
-    n_action_steps: int = setting(1, "How many steps of a plan are taken.", at_least=1)
-    n_action_repeats: int = setting(2, "How often a plan's first action is taken.", at_least=1)
+    horizon: int = setting(5, "Steps that the model is unrolled, to learn and to plan.", at_least=1, at_most=MOST_UNITS)
+    n_action_steps: int = setting(1, "How many steps of a plan are taken.", at_least=1, at_most=MOST_UNITS)
+    n_action_repeats: int = setting(2, "How often a plan's first action is taken.", at_least=1, at_most=MOST_UNITS)
 
-    image_encoder_hidden_dim: int = setting(32, "Channels of a camera's encoder.", at_least=1)
-    state_encoder_hidden_dim: int = setting(256, "The width of a vector's encoder.", at_least=1)
-    latent_dim: int = setting(50, "The latent state's size.", at_least=1)
-    mlp_dim: int = setting(512, "The width of the dynamics and of every head.", at_least=1)
-    q_ensemble_size: int = setting(5, "Q heads.", at_least=1)
+    image_encoder_hidden_dim: int = setting(32, "Channels of a camera's encoder.", at_least=1, at_most=MOST_UNITS)
+    state_encoder_hidden_dim: int = setting(256, "The width of a vector's encoder.", at_least=1, at_most=MOST_UNITS)
+    latent_dim: int = setting(50, "The latent state's size.", at_least=1, at_most=MOST_UNITS)
+    mlp_dim: int = setting(512, "The width of the dynamics and of every head.", at_least=1, at_most=MOST_UNITS)
+    q_ensemble_size: int = setting(5, "Q heads.", at_least=1, at_most=MOST_LAYERS)
     discount: float = setting(0.9, "Of future rewards.", at_least=0, at_most=1)
 
     use_mpc: bool = setting(True, "Plan with MPPI. Otherwise the policy head acts alone.")
-    cem_iterations: int = setting(6, "Rounds of refining a plan.", at_least=1)
-    n_gaussian_samples: int = setting(512, "Candidate plans drawn around the mean, in each round.", at_least=1)
-    n_pi_samples: int = setting(51, "Candidates from the policy head.", at_least=0)
-    n_elites: int = setting(50, "The best candidates, which move the mean.", at_least=1)
+    cem_iterations: int = setting(6, "Rounds of refining a plan.", at_least=1, at_most=MOST_LAYERS)
+    n_gaussian_samples: int = setting(
+        512, "Candidate plans drawn around the mean, in each round.", at_least=1, at_most=MOST_UNITS
+    )
+    n_pi_samples: int = setting(51, "Candidates from the policy head.", at_least=0, at_most=MOST_UNITS)
+    n_elites: int = setting(50, "The best candidates, which move the mean.", at_least=1, at_most=MOST_UNITS)
     elite_weighting_temperature: float = setting(0.5, "How much the better elites are favoured.", at_least=0)
     gaussian_mean_momentum: float = setting(0.1, "The share of the old mean that stays.", at_least=0, at_most=1)
     max_std: float = setting(2.0, "The candidates' first and largest spread.", at_least=0)

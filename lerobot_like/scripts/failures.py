@@ -1,0 +1,57 @@
+"""From whatever ended a command to one message and an exit status."""
+
+import errno
+import re
+import tempfile
+import traceback
+from pathlib import Path
+
+from lerobot_like import files, pulse
+from lerobot_like.backends import launch
+from lerobot_like.errors import InputError, RunError, first_line
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|RESOURCE_EXHAUSTED|bad_alloc|ALLOC_FAILED", re.I)
+_LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|gloo/transport|ncclRemoteError|connectFullMesh")
+_WAIT_FOR_THE_CAUSE_S = 3
+
+
+def report(error: Exception) -> int:
+    """Say what happened, unless another process on this host does. Returns the exit status."""
+    world = launch.World() if isinstance(error, launch.BadWorld) else launch.launched_world() or launch.World()
+    who = f"rank {world.rank}" if world.size > 1 else "the command"
+    if isinstance(error, InputError | RunError):
+        launch.report_once(f"{who}: {error}" if world.rank else str(error), world.local_rank)
+        return 2 if isinstance(error, InputError) else 1
+    if world.size > 1 and (
+        _LOST_RANK.search(str(error)) or type(error).__name__ in ("DistNetworkError", "DistStoreError")
+    ):
+        # The rank at fault, or its launcher, has the better message, and ends this process first.
+        lost = f"{who} lost the other ranks while {pulse.interrupted_by(error)}"
+        message = f"{lost}: {first_line(error)[:200]}. Their logs say why."
+        launch.report_once(message, world.local_rank + _WAIT_FOR_THE_CAUSE_S)
+    else:
+        launch.report_once(f"{who} {_describe(error)}", world.local_rank)
+    return 1
+
+
+def _describe(error: Exception) -> str:
+    during, cause = f"while {pulse.interrupted_by(error)}", first_line(error)[:300]
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        fix = "Lower --eval.batch_size" if pulse.interrupted_by(error) == "evaluating" else launch.SAVE_MEMORY
+        return f"ran out of memory {during}: {cause}. {fix}."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"ran out of disk space {during}: {cause}. What was whole is safe. Make room, and run it again."
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{last.name} ({Path(last.filename).name}:{last.lineno})"
+    return f"failed {during}: {type(error).__name__}: {cause}, in {where}. {_keep_traceback(error)}"
+
+
+def _keep_traceback(error: Exception) -> str:
+    text, folder = "".join(traceback.format_exception(error)), files.cache_home() / "crashes"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", suffix=".txt", prefix="", dir=folder, delete=False) as file:
+            file.write(text)
+    except OSError:
+        return f"\n{text}"
+    return f"The details are in {file.name}"
