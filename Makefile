@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 XLA_VENV ?= .venv-xla
 EXTRAS ?= all,dev
+LEROBOT_VENV ?= .venv-lerobot
+PYTHON312 ?= python3.12
 
-.PHONY: quickstart test test-xla test-gpu lint format setup opengl
+.PHONY: quickstart test test-xla test-gpu benchmark benchmark-gpu lint format setup opengl
 
 quickstart: setup
 	$(BIN)/lerobot-like train --preset=quickstart --output_dir=outputs/quickstart --resume=auto
@@ -22,6 +24,21 @@ test-gpu: setup
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU here')"
 	$(BIN)/pytest -m gpu
 
+# LeRobot's decoder needs FFmpeg's libraries, and is slower without them. ARGS="--repeats=1 --only loading" is quicker.
+benchmark: setup $(LEROBOT_VENV)/.installed
+	@command -v ffmpeg >/dev/null || sh tools/apt-install ffmpeg
+	$(BIN)/python -m benchmarks.versus $(LEROBOT_VENV)/bin/python $(ARGS)
+
+# It installs nothing, so that it also runs on a machine with no network.
+benchmark-gpu:
+	$(if $(wildcard $(LEROBOT_VENV)/.installed),LEROBOT_PYTHON=$(abspath $(LEROBOT_VENV))/bin/python) \
+		$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+$(LEROBOT_VENV)/.installed:
+	sh tools/make-python312-venv $(LEROBOT_VENV) $(PYTHON312)
+	$(LEROBOT_VENV)/bin/pip install "lerobot[dataset,training,aloha,diffusion,pusht]==0.7.1"
+	touch $@
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,8 +46,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
+	-$(BIN)/ruff check --fix --quiet .
 	$(BIN)/ruff format .
-	$(BIN)/ruff check --fix .
 
 setup: $(INSTALLED) opengl
 	@$(BIN)/python -c "import cv2" 2>/dev/null || sh tools/apt-install libgl1 libglib2.0-0  # For gym-pusht.

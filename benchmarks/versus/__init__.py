@@ -1,0 +1,1 @@
+"""The same work in LeRobot and here, side by side: `make benchmark`."""
