@@ -13,8 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 QUICKSTART = ["--preset=quickstart", "--record.n_episodes=10", "--num_processes=1"]
-# A ResNet on small pictures: a second of arithmetic for each step, and 12M parameters to exchange.
-COMPUTE_BOUND = ["--policy.vision_backbone=resnet18", "--batch_size=64", "--optimizer.lr=1e-5", "--eval_freq=0"]
+# A ResNet on small pictures: seconds of arithmetic for each step, and 12M parameters to exchange.
+COMPUTE_BOUND = ["--policy.vision_backbone=resnet18", "--batch_size=128", "--optimizer.lr=1e-5", "--eval_freq=0"]
 PUBLISHED_SIZE = ["--policy.vision_backbone=resnet18", "--policy.dim_model=512", "--policy.dim_feedforward=3200"]
 PUBLISHED_SIZE += ["--policy.n_encoder_layers=4", "--policy.use_vae=true", "--policy.n_vae_encoder_layers=4"]
 
@@ -37,7 +37,7 @@ def report(name, values, form):
 
 def scaling(folder, repeats):
     def training(n, run):
-        flags = [*QUICKSTART, *COMPUTE_BOUND, "--steps=7", "--log_freq=1", f"--num_processes={n}"]
+        flags = [*QUICKSTART, *COMPUTE_BOUND, "--steps=5", "--log_freq=1", f"--num_processes={n}"]
         command("train", *flags, f"--output_dir={run}")
         return statistics.median(row["samples_per_s"] for row in rows(run)[2:])
 

@@ -1,0 +1,85 @@
+"""Kill a two-process run at random moments, resuming each time, and compare it with one that was left alone.
+
+python -m benchmarks.kills --kills=30 [--backend.type=fsdp ...]
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.helpers import assert_same_bits, command, living, logged, read_json, toy_flags, write_dataset
+
+RECIPE = ["--num_processes=2", "--resume=auto", "--log_freq=2", "--save_freq=3", "--ema.decay=0.9", "--keep_last=3"]
+RECIPE += ["--env.type=gym", "--env.task=tests.unruly:Unruly-v0", "--eval_freq=12", "--eval.n_episodes=2"]
+RECIPE += ["--eval.batch_size=1", "--eval.n_videos=0", "--policy.dropout=0.1"]
+MOMENTS = {"training": 5, "a save": 4, "the start": 1}  # And how often each is chosen.
+VICTIMS = ["every process", "the launcher", "rank 0", "rank 1"]
+
+
+def kill_once(flags, run, chance, start_s):
+    """Returns when and whom, and how long the start took."""
+    (moment,), victim = chance.choices(list(MOMENTS), list(MOMENTS.values())), chance.choice(VICTIMS)
+    moment = "training" if moment == "the start" and not start_s else moment
+    started, delay = time.monotonic(), chance.random()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen(command("train", *flags), start_new_session=True, **pipes) as job:
+        if moment == "the start":
+            time.sleep((0.3 + 0.7 * delay) * start_s)
+        else:
+            next(line for line in job.stdout if line.startswith("step"))
+            start_s = time.monotonic() - started
+            time.sleep(0.4 * delay)
+        ranks = psutil.Process(job.pid).children()
+        while moment == "a save" and job.poll() is None and not any(run.glob("checkpoints/.*.partial/*/*")):
+            time.sleep(0.001)
+        assert job.poll() is None, "the run has ended, so there is nothing to kill"
+        if victim == "every process":
+            os.killpg(job.pid, signal.SIGKILL)
+        else:
+            (job if victim == "the launcher" else ranks[int(victim[-1])]).kill()
+        job.wait(60)
+    assert not living(ranks), "a rank has outlived its job"
+    return moment, victim, start_s
+
+
+def survive(folder, n_kills, seed, more_flags=()):
+    data, chance, tally, start_s = write_dataset(folder / "data", [9, 3, 14, 6]), random.Random(seed), [], 0
+    killed, whole = folder / "killed", folder / "whole"
+    for _ in range(n_kills):
+        flags = toy_flags(data, killed, *RECIPE, *more_flags, "--steps=100000")
+        moment, victim, start_s = kill_once(flags, killed, chance, start_s)
+        tally += [f"in {moment}", victim, *["left half a checkpoint"] * any(killed.glob("checkpoints/.*.partial"))]
+    steps = max([0, *(int(path.name) for path in killed.glob("checkpoints/0*"))]) + 24
+    for run in killed, whole:
+        flags = toy_flags(data, run, *RECIPE, *more_flags, f"--steps={steps}")
+        subprocess.run(command("train", *flags), check=True, stdout=subprocess.DEVNULL, timeout=900)
+    assert_same_bits(killed, whole)
+    assert [step for (step,) in logged(killed)] == list(range(2, steps + 1, 2))
+    scores = [
+        {p.parent.name: read_json(p)["per_episode"] for p in run.glob("eval/*/*.json")} for run in (killed, whole)
+    ]
+    assert scores[0] == scores[1] != {}
+    assert len({tuple(sorted(path.name for path in (run / "checkpoints").iterdir())) for run in (killed, whole)}) == 1
+    return steps, dict(sorted(collections.Counter(tally).items()))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    options, more = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as name, contextlib.chdir(Path(__file__).parents[1]):
+        os.environ["LEROBOT_LIKE_CACHE"] = f"{name}/cache"
+        steps, tally = survive(Path(name), options.kills, options.seed, more)
+    print(f"After {options.kills} kills and {steps} steps, the weights, moments, losses and scores are the same bits.")
+    print(tally, file=sys.stderr)
