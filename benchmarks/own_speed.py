@@ -82,9 +82,12 @@ def overhead(folder, repeats, period=20):
 
     torch.set_num_threads(1)
     flags = [*QUICKSTART, f"--steps={period * (7 * repeats + 1)}", f"--log_freq={period}", "--eval_freq=0"]
-    with mock.patch.object(Updater, "step", remember), mock.patch.object(Tracker, "log", bare_loop):
-        with mock.patch("lerobot_like.console.say"):
-            assert cli.main(["train", *flags, "--optimizer.lr=1e-4", f"--output_dir={folder}/overhead"]) == 0
+    with (
+        mock.patch.object(Updater, "step", remember),
+        mock.patch.object(Tracker, "log", bare_loop),
+        mock.patch("lerobot_like.console.say"),
+    ):
+        assert cli.main(["train", *flags, "--optimizer.lr=1e-4", f"--output_dir={folder}/overhead"]) == 0
     steps = [(24 / row["samples_per_s"], row["data_wait_s"]) for row in rows(folder / "overhead")[1:]]
     extra = [(whole - wait) / bare - 1 for (whole, wait), bare in zip(steps, bare_s[1:], strict=True)]
     report("the loop's overhead over a bare one", extra, ".1%")

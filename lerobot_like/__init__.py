@@ -1,4 +1,4 @@
-"""Train and evaluate robot policies. `__all__` here is the whole public API."""
+"""Train and evaluate robot policies. The public API is `__all__` here, in `backends` and in `extend`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lerobot_like.datasets.dataset import load_dataset
     from lerobot_like.envs import make_env
-    from lerobot_like.errors import InputError
+    from lerobot_like.errors import InputError, RunError
     from lerobot_like.policies.storage import load_policy
+    from lerobot_like.scripts.python import evaluate, export, train
 
-__all__ = ["InputError", "load_dataset", "load_policy", "make_env"]
+__all__ = ["InputError", "RunError", "evaluate", "export", "load_dataset", "load_policy", "make_env", "train"]
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
@@ -17,6 +18,8 @@ _HOMES = {
     "load_dataset": "datasets.dataset",
     "load_policy": "policies.storage",
     "make_env": "envs",
+    "RunError": "errors",
+    **dict.fromkeys(("train", "evaluate", "export"), "scripts.python"),
 }
 
 

@@ -30,10 +30,11 @@ def stop_status(signal_number: int) -> int:
 def require_extra(extra: str, module: str, purpose: str) -> None:
     """Refuse `purpose` unless `module` is installed, without paying for its import."""
     if importlib.util.find_spec(module) is None:
-        raise InputError(
-            f"{purpose} needs the '{extra}' extra, which is not installed. "
-            f'Run: pip install "lerobot_like[{extra}]" (in a clone: pip install -e ".[{extra}]")'
-        )
+        raise InputError(f"{purpose} needs the '{extra}' extra, which is not installed. {install_command(extra)}")
+
+
+def install_command(extra: str) -> str:
+    return f'Run: pip install "lerobot_like[{extra}]" (in a clone: pip install -e ".[{extra}]")'
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -1,6 +1,7 @@
-"""Fetching from the Hugging Face hub, with its client's own cache, token and HF_* settings."""
+"""The Hugging Face hub, with its client's own cache, token and HF_* settings."""
 
 import re
+import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,12 @@ def is_repo_id(text: str) -> bool:
     return bool(_REPO_ID.fullmatch(text))
 
 
-def downloading() -> AbstractContextManager:
-    return pulse.doing("downloading", pulse.Life.ALWAYS)
+def transferring(activity: str = "downloading") -> AbstractContextManager:
+    if not sys.stderr.isatty():  # The client's bars would fill a log file.
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()
+    return pulse.doing(activity, pulse.Life.ALWAYS)
 
 
 def download(repo_id: str, repo_type: str, wanted: list[str], unwanted: list[str] | None = None) -> Path:
@@ -26,7 +31,7 @@ def download(repo_id: str, repo_type: str, wanted: list[str], unwanted: list[str
 
     name, _, revision = repo_id.partition("@")
     try:
-        with downloading():
+        with transferring():
             place: Any = {"repo_type": repo_type, "revision": revision or None}
             return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted, **place))
     except Exception as error:  # The client raises many kinds, which differ between its versions.

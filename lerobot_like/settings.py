@@ -6,6 +6,7 @@ so that every error names the flag and what it takes.
 
 import copy
 import dataclasses
+import inspect
 import math
 import operator
 import os
@@ -18,6 +19,7 @@ from typing import Any, Literal, TypeVar
 import draccus
 import yaml
 
+from lerobot_like import plugins
 from lerobot_like.errors import InputError, nearest
 from lerobot_like.files import check_nesting
 
@@ -54,16 +56,12 @@ def remembered(default: Any, **limits: float) -> Any:
 
 def build(kind: type[T], values: Any, prefix: str = "") -> T:
     """An instance of the config class `kind` from nested dicts, or an InputError that names the flag."""
-    values = _parsed(values, prefix[:-1])
+    values = parsed(values, prefix[:-1])
     if not isinstance(values, Mapping):
         raise InputError(f"--{prefix[:-1]} is a group: set its fields, as in --{prefix}FIELD=VALUE.")
     values = dict(values)
-    if choices := choices_of(kind):
-        name = values.pop("type", None) or kind.default_choice_name()  # type: ignore[attr-defined]
-        if not isinstance(name, str) or name not in choices:
-            found = "is missing" if name is None else f"cannot be {name!r}"
-            raise InputError(f"--{prefix}type {found}. Use one of: {', '.join(choices)}.")
-        kind = choices[name]
+    if choices_of(kind):
+        kind = choose(kind, values.pop("type", None), prefix)
     fields = {field.name: (field, hint) for field, hint in fields_of(kind)}
     for name in values:
         if name not in fields:
@@ -72,6 +70,21 @@ def build(kind: type[T], values: Any, prefix: str = "") -> T:
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"--{prefix}{name} is missing. Set it.")
     return kind(**{name: _field_value(*fields[name], value, prefix + name) for name, value in values.items()})
+
+
+def choose(registry: Any, name: Any, prefix: str) -> Any:
+    """The class that `--GROUP.type=name` means: a built-in one, or a plug-in's."""
+    name = name or registry.default_choice_name()
+    if isinstance(name, str) and name not in choices_of(registry) and name in plugins.names(registry.PLUGIN_GROUP):
+        found = plugins.load(registry.PLUGIN_GROUP, name)
+        if not (isinstance(found, type) and issubclass(found, registry) and not inspect.isabstract(found)):
+            raise InputError(f"the plug-in {name} must name a whole subclass of {registry.__name__}, not {found!r}.")
+        registry.register_subclass(str(name), found)
+    if not isinstance(name, str) or name not in choices_of(registry):
+        known = ", ".join(dict.fromkeys([*choices_of(registry), *plugins.names(registry.PLUGIN_GROUP)]))
+        found = "is missing" if name is None else f"cannot be {name!r}"
+        raise InputError(f"--{prefix}type {found}. Use one of: {known}; or install the plug-in that adds it.")
+    return choices_of(registry)[name]
 
 
 def to_dict(config: Any) -> Any:
@@ -162,7 +175,7 @@ def _field_value(field: dataclasses.Field, hint: Any, raw: Any, flag: str) -> An
 
 def _convert(hint: Any, raw: Any, flag: str) -> Any:
     if hint is Any:
-        return _parsed(raw, flag)
+        return parsed(raw, flag)
     options = _options(hint)
     if type(None) in options and (raw is None or raw in ("null", "None")):
         return None
@@ -174,7 +187,7 @@ def _convert(hint: Any, raw: Any, flag: str) -> Any:
         if not isinstance(raw, str | int | float | Path) or raw == "" or "\0" in str(raw):
             raise ValueError(raw)
         return user_path(str(raw)) if options[0] is Path else str(raw)
-    raw = _parsed(raw, flag)
+    raw = parsed(raw, flag)
     origin, items = typing.get_origin(options[0]), typing.get_args(options[0])
     if origin is dict and isinstance(raw, dict):
         return {_convert(items[0], key, flag): _convert(items[1], value, f"{flag}.{key}") for key, value in raw.items()}
@@ -192,7 +205,8 @@ def _convert(hint: Any, raw: Any, flag: str) -> Any:
     return value
 
 
-def _parsed(raw: Any, flag: str) -> Any:
+def parsed(raw: Any, flag: str) -> Any:
+    """What was typed on the command line, read as YAML. Any other value is left as it is."""
     if not isinstance(raw, FlagText):
         return raw
     try:

@@ -1,5 +1,7 @@
 import functools
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 from tests.conformance import flags_of
-from tests.helpers import ALOHA, REPOSITORY, run_here, write_dataset
+from tests.helpers import ALOHA, REPOSITORY, run_apart, run_here, write_dataset
 from tests.hub_server import serve
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -75,6 +77,22 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.delenv(variable, raising=False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield server
+
+
+@pytest.fixture(scope="session")
+def plugin_folder(tmp_path_factory):
+    """The example plug-in, installed by pip into a folder of its own."""
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(REPOSITORY / "examples/plugin", folder / "source")
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
+    run_apart([*pip, f"--target={folder}/installed", source])
+    return folder / "installed"
+
+
+@pytest.fixture
+def plugin(plugin_folder, monkeypatch):
+    monkeypatch.syspath_prepend(plugin_folder)
+    monkeypatch.setenv("PYTHONPATH", str(plugin_folder), prepend=os.pathsep)
 
 
 @pytest.fixture(scope="session")

@@ -179,6 +179,13 @@ def write_dataset(root, lengths, cameras=(("front", (16, 24)),), edit=lambda row
     return root
 
 
+def flip_a_bit(path):
+    """Near the end, where a safetensors file has its numbers and still opens."""
+    content = bytearray(path.read_bytes())
+    content[-5] ^= 1
+    path.write_bytes(content)
+
+
 def read_json(path):
     return json.loads(Path(path).read_text())
 

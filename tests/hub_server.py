@@ -1,8 +1,9 @@
-"""The part of the Hugging Face hub's HTTP API that downloads use, over folders named TYPE/OWNER/NAME/REVISION.
+"""The part of the Hugging Face hub's HTTP API that we use, over folders named TYPE/OWNER/NAME/REVISION.
 
 And likewise of S3's.
 """
 
+import base64
 import hashlib
 import json
 import re
@@ -44,6 +45,30 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        """Creating a model's repository, and committing to it."""
+        body, path = self.rfile.read(int(self.headers["Content-Length"])), urlsplit(self.path).path
+        self.server.posted.append(path)
+        if path == "/api/validate-yaml":
+            return self.answer(200, b"{}")
+        if self.headers.get("Authorization") != "Bearer writer":
+            return self.answer(401, b'{"error": "Invalid token"}')
+        if path == "/api/repos/create":
+            name = "{organization}/{name}".format(**json.loads(body))
+            (self.server.root / "models" / name / "main").mkdir(parents=True, exist_ok=True)
+            return self.answer(200, json.dumps({"url": f"{self.server.url}/{name}"}).encode())
+        name, verb = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main", path).groups()
+        if verb == "preupload":
+            files = [
+                {"path": each["path"], "uploadMode": "regular", "shouldIgnore": False}
+                for each in json.loads(body)["files"]
+            ]
+            return self.answer(200, json.dumps({"files": files}).encode())
+        for file in [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]:
+            (self.server.root / "models" / name / "main" / file["path"]).write_bytes(base64.b64decode(file["content"]))
+        commit = {"commitUrl": f"{self.server.url}/{name}/commit/{digest('main')}", "commitOid": digest("main")}
+        return self.answer(200, json.dumps(commit).encode())
+
     def send_file(self, path, folder, commit):
         content = path.read_bytes()
         headers, status = {"ETag": f'"{digest(content)}"', "X-Repo-Commit": commit}, 200
@@ -61,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(content), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(content)
 
     def log_message(self, *details):
@@ -102,7 +127,7 @@ def serve(root, handler=Handler):
     """The server has `root`, `url`, and the list of the files `fetched`, and `delays` in seconds by suffix."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.root, server.url, server.fetched = root, f"http://127.0.0.1:{server.server_port}", []
-        server.delays = {}
+        server.delays, server.posted = {}, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

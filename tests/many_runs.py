@@ -18,7 +18,7 @@ from lerobot_like.backends import Updater, open_devices
 from lerobot_like.backends.device_env import set_arithmetic
 from lerobot_like.backends.zero import ZeroUpdater
 from lerobot_like.scripts.flags import parse_flags
-from lerobot_like.training.sources import resolve_train
+from lerobot_like.training.resolve.sources import resolve_train
 from lerobot_like.training.train import train_on
 
 COLLECTIVES = [

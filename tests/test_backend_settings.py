@@ -8,7 +8,7 @@ from lerobot_like import InputError
 from lerobot_like.backends import BackendConfig, deepspeed_config
 from lerobot_like.backends.blocks import blocks
 from lerobot_like.scripts.flags import parse_flags
-from lerobot_like.training.sources import resolve_train
+from lerobot_like.training.resolve.sources import resolve_train
 from tests.helpers import refusal, tiny_policy, toy_flags, train_toy
 
 FSDP, DEEPSPEED = {"ACCELERATE_USE_FSDP": "true"}, {"ACCELERATE_USE_DEEPSPEED": "true"}

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.helpers import ALOHA, TINY, contents, run_here, train_toy, write_dataset
+from tests.helpers import ALOHA, TINY, contents, flip_a_bit, run_here, train_toy, write_dataset
 
 TRAIN = f"train {' '.join(TINY)} --steps=2 --output_dir=new"
 TOY = f"{TRAIN} --dataset.root=toy"
@@ -73,6 +73,29 @@ CASES = [
     (f"{RESUME} --dataset.root=other", "not the one that this run was trained on"),
     ("train --resume=true --config_path=damaged/checkpoints/000002", "updater.safetensors does not match its checksum"),
     ("train --resume=true --config_path=copy/checkpoints/000002 --output_dir=run", "already holds a run"),
+    (f"{TOY} --steps={10**30}", "its size must be at most"),
+    (f"{TOY} --batch_size={10**12}", "at most 16777216"),
+    (f"{TOY} --policy.n_encoder_layers=1000000", "at most 1000"),
+    (f"{TOY} --policy.dim_model=1000000", "weights alone would take"),
+    (f"{TOY} --policy.path=run --policy.dim_model=8192", "far larger network"),
+    (f"{TOY} --dataset.episodes={'[' * 40}{']' * 40}", "nested more than 32 deep"),
+    (f"{TOY} --config_path=laughs.yaml", "more than 2,000,000 values"),
+    (f"{TOY} --config_path=endless.yaml", "nested more than 32"),
+    (f"{TOY} --config_path=code.yaml", "code.yaml is not valid YAML"),
+    (f"{TOY} --config_path=typo.yaml", "Did you mean --optimizer.grad_clip_norm?"),
+    (f"{TOY} --config_path=deep.json", "deep.json is not valid JSON"),
+    (f"{TOY} --config_path=/dev/zero", "larger than the 1 MiB"),
+    (f"{TOY} --keep_last=2 --keep_best=val_loss", "Set --dataset.eval_split"),
+    (f"{TOY} --cuda_graphs=true", "needs --compile=true"),
+    (f"{TOY} --cuda_graphs=true --compile=true", "needs a CUDA GPU"),
+    (f"{TOY} --dataset.on_device=true --dataset.streaming=true", "does not work with streaming"),
+    (f"{TOY} --policy.push_to_hub=true", "Set --policy.repo_id"),
+    (f"{TOY} --accelerator.gradient_accumulation.steps=4", "--micro_batch_size"),
+    ("export --policy.path=flipped/checkpoints/000002 --output_dir=new", "model.safetensors does not match"),
+    ("report", "Set --runs"),
+    ("report --runs=[run,toy]", "toy holds no run"),
+    ("report --runs=run --output=torn.yaml", "is not a report"),
+    ("doctor --backend.type=single --num_processes=2", "cannot run on 2"),
     ("eval", "Set --policy.path"),
     ("eval --policy.path=absent", "does not exist"),
     ("eval --policy.path=future", "Upgrade lerobot_like"),
@@ -92,9 +115,16 @@ def folder(toy_data, aloha_data, tmp_path_factory):
     write_dataset(folder / "other", [5])
     write_dataset(folder / "nan", [5], edit=lambda row: row | {"action": np.full(2, np.nan, np.float32)})
     run = train_toy(toy_data, folder / "run", "--steps=2")
-    for name in "copy", "damaged":
+    for name in "copy", "damaged", "flipped":
         shutil.copytree(run, folder / name, symlinks=True)
     (folder / "damaged/checkpoints/last/training_state/updater.safetensors").write_bytes(b"torn")
+    flip_a_bit(folder / "flipped/checkpoints/last/pretrained_model/model.safetensors")
+    laughs = [f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}" for n in range(9)]
+    (folder / "laughs.yaml").write_text("\n".join(["a0: &a0 {ha: 1}", *laughs]))
+    (folder / "endless.yaml").write_text("policy: &self {path: *self}")
+    (folder / "code.yaml").write_text("steps: !!python/object/apply:os.mkdir [ran]")
+    (folder / "typo.yaml").write_text("optimizer: {grad_clip: 1}")
+    (folder / "deep.json").write_text("[" * 100_000)
     (folder / "future").mkdir()
     (folder / "future/config.json").write_text('{"format_version": 99}')
     (folder / "torn.yaml").write_text("steps: [1,")

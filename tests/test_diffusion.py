@@ -66,7 +66,7 @@ def test_skipping_unneeded_observations_changes_nothing(n_obs_steps, n_action_st
 
     policy.reset([1, 2, 3])
     for step in range(0, 12, n_action_steps):
-        history = [policy._inputs(moments[max(0, step - age)]) for age in reversed(range(n_obs_steps))]
+        history = [policy.normalized_inputs(moments[max(0, step - age)]) for age in reversed(range(n_obs_steps))]
         context = policy._context({key: torch.stack([each[key] for each in history], 1) for key in INPUTS})
         assert torch.equal(policy._denoise(context, None)[:, n_obs_steps - 1], actions[step])
 

@@ -81,6 +81,17 @@ def test_resuming_is_exact_with_deterministic_kernels(toy_data, tmp_path, precis
     assert logged(tmp_path / "whole", "loss")[-1][1] < logged(tmp_path / "whole", "loss")[0][1]
 
 
+def test_pictures_on_the_gpu_and_cuda_graphs_give_the_same_run(toy_data, tmp_path):
+    flags = ["--steps=6", "--log_freq=1", "--policy.dropout=0", "--optimizer.type=sgd", "--optimizer.lr=1e-3"]
+    flags += ["--dataset.image_transforms.enable=true"]
+    expected = dict(logged(train(toy_data, tmp_path / "cpu", *flags, "--policy.device=cpu"), "loss"))
+    variants = [["--dataset.on_device=true"], ["--dataset.on_device=false"], ["--compile=true", "--cuda_graphs=true"]]
+    for index, more in enumerate(variants):
+        assert dict(logged(train(toy_data, tmp_path / str(index), *flags, *more), "loss")) == pytest.approx(
+            expected, rel=1e-3
+        )
+
+
 def test_evaluation_renders_and_acts(aloha_data, tmp_path):
     train(aloha_data, tmp_path, *ALOHA, *SHORT_EVAL, "--steps=2")
     assert len(list(tmp_path.glob("eval/000002/videos/*.mp4"))) == 2

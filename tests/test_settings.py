@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from lerobot_like import InputError
 from lerobot_like.scripts.flags import parse_flags
-from lerobot_like.settings import build, to_dict
+from lerobot_like.settings import build, choices_of, fields_of, group_of, to_dict
 from lerobot_like.training.config import EvalConfig, SchedulerConfig, TrainConfig
-from lerobot_like.training.layers import merge, preset_names
-from lerobot_like.training.sources import resolve_train
-from tests.helpers import run_apart
+from lerobot_like.training.resolve.layers import merge, preset_names
+from lerobot_like.training.resolve.sources import resolve_train
+from tests.helpers import run_apart, run_here
 
 
 def config_of(*flags):
@@ -78,9 +78,53 @@ def test_the_schedule_warms_up_and_then_follows_a_cosine():
 def test_help_and_flag_errors_import_nothing_heavy():
     script = """
 import sys
-from lerobot_like.scripts.cli import main
-for verb in "train", "eval", "record":
+from lerobot_like.scripts.cli import VERBS, main
+for verb in VERBS:
     assert main([verb, "--help"]) == 0 and main([verb, "--no_such_flag=1"]) == 2
 assert not {"torch", "numpy", "av", "gymnasium"} & sys.modules.keys()
 """
     assert "--policy.chunk_size=100" in run_apart([sys.executable, "-c", script]).stdout
+
+
+def test_help_can_be_narrowed_to_a_section(capsys):
+    assert run_here("train", "--help", "--policy.type=tdmpc") == 0
+    printed = capsys.readouterr().out
+    assert "--policy.n_elites=50" in printed and "chunk_size" not in printed and "--steps" not in printed
+
+
+def test_every_preset_is_listed_and_its_printed_config_gives_the_same_recipe(tmp_path, capsys):
+    assert run_here("presets") == 0
+    assert capsys.readouterr().out.splitlines()[0] == preset_names()[0]
+    for preset in preset_names():
+        assert run_here("train", f"--preset={preset}", "--print_config") == 0
+        (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+        expected = config_of(f"--preset={preset}")
+        expected.optimizer, expected.scheduler = expected.full_optimizer(), expected.schedule()
+        assert config_of(f"--config_path={tmp_path}/printed.yaml") == expected
+
+
+def test_a_home_folder_and_spaces_in_paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my data").mkdir()
+    (tmp_path / "my run.json").write_bytes('\ufeff{"output_dir": "~/my run"}\r\n'.encode())
+    config = config_of("--config_path", "~/my run.json", "--dataset.root=~/my data")
+    assert (config.output_dir, config.dataset.locations()) == (tmp_path / "my run", [tmp_path / "my data"])
+
+
+def numeric_flags(kind, flags=(), prefix=""):
+    for name, variant in (choices_of(kind) or {None: kind}).items():
+        chosen = [*flags, *[f"--{prefix}type={name}"] * bool(name)]
+        for field, hint in fields_of(variant) if variant.__module__.startswith("lerobot_like") else []:
+            if group := group_of(hint):
+                yield from numeric_flags(group, chosen, f"{prefix}{field.name}.")
+            elif hint in (int, float, int | None, float | None):
+                yield chosen, f"--{prefix}{field.name}"
+
+
+@pytest.mark.parametrize("absurd", ["-100000", "1" + "0" * 40])
+def test_every_number_has_a_range(absurd):
+    found = list(numeric_flags(TrainConfig))
+    assert len(found) > 100
+    for others, flag in found:
+        with pytest.raises(InputError, match=f"{flag}=.* is out of range"):
+            build(TrainConfig, parse_flags([*others, f"{flag}={absurd}"]))

@@ -21,6 +21,8 @@ _OWNERS = {
 
 @dataclass
 class BackendConfig:
+    """How the work is spread over processes and devices."""
+
     type: Literal["auto", "single", "ddp", "fsdp", "deepspeed", "xla", "local_sgd"] = setting(
         "auto", "auto is ddp on several processes, else single."
     )
@@ -72,6 +74,8 @@ class BackendConfig:
 
 @dataclass
 class OptimizerConfig:
+    """The optimizer. What is not set comes from the policy's recipe."""
+
     type: Literal["adamw", "sgd"] = setting("adamw", "The optimizer.")
     lr: float | None = setting(None, "By default the policy's. The backbone's rate scales with it.", at_least=0)
     weight_decay: float | None = setting(None, "By default the policy's.", at_least=0)

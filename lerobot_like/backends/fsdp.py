@@ -44,6 +44,23 @@ class FsdpUpdater(Updater):
         norm: Any = super()._norm(gradients)
         return norm.full_tensor()
 
+    def _call_update(self) -> None:
+        """On whole tensors, as on other backends: a shard cannot be mixed with a buffer, or set through `.data`."""
+        places = [
+            (module, name, shard)
+            for module in self._model.modules()
+            for name, shard in module.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        shards: dict[int, Any] = {id(shard): shard for _, _, shard in places}
+        wholes = {key: nn.Parameter(shard.full_tensor(), shard.requires_grad) for key, shard in shards.items()}
+        for module, name, shard in places:
+            module._parameters[name] = wholes[id(shard)]
+        super()._call_update()
+        for module, name, shard in places:
+            module._parameters[name] = shard
+        for key, shard in shards.items():
+            shard.copy_(self._split(shard, wholes[key].detach()))
+
     def _split(self, parameter: Any, whole: Tensor) -> Tensor:
         whole = whole.to(self._devices.device)
         # Every rank has `whole`, so none sends. The clone lets go of all but this rank's slice.

@@ -11,6 +11,8 @@ DEFAULT_CACHE_LIMIT_GB = 100.0
 
 @dataclass
 class ImageTransformsConfig:
+    """Augmentation."""
+
     enable: bool = setting(False, "Vary the colour and the crop of each training sample's pictures.")
     brightness: float = setting(0.2, "Scaled by up to this share, either way.", at_least=0, at_most=1)
     contrast: float = setting(0.2, "Likewise.", at_least=0, at_most=1)
@@ -21,6 +23,8 @@ class ImageTransformsConfig:
 
 @dataclass
 class DatasetConfig:
+    """Where the data is, and which part of it to read."""
+
     root: str | list[str] | None = setting(None, "The dataset's folder, file or bucket URL. Or a list of them.")
     repo_id: str | list[str] | None = setting(None, "Its id on the hub, or a list. --dataset.root wins over it.")
     revision: str | None = setting(None, "A branch, tag or commit on the hub. By default main.")

@@ -1,7 +1,8 @@
-"""Telling a dataset's format from its files. A new format is added here."""
+"""Telling a dataset's format from its files. Plug-ins are asked about what no built-in reader knows."""
 
 from pathlib import Path
 
+from lerobot_like import plugins
 from lerobot_like.datasets import lerobot_v2, lerobot_v3
 from lerobot_like.datasets.aloha_hdf5 import EPISODE_FILE, Hdf5Reader
 from lerobot_like.datasets.lerobot_meta import INFO
@@ -19,6 +20,8 @@ def open_reader(location: Path | str, streaming: bool = False, fps: float | None
             return ZarrReader(Folder(location.parent), location.name, fps)
         if EPISODE_FILE.fullmatch(location.name):
             return Hdf5Reader(Folder(location.parent), [location.name], fps)
+        if reader := _ask_plugins(location, fps):
+            return reader
         raise InputError(f"{location} is not a dataset. Give a folder that holds {_EXPECTED}, or a zipped zarr.")
     store = open_store(location, streaming)
     meta = store.files("meta")
@@ -37,7 +40,14 @@ def open_reader(location: Path | str, streaming: bool = False, fps: float | None
     files = store.files()
     if episodes := [file for file in files if EPISODE_FILE.fullmatch(file)]:
         return Hdf5Reader(store, episodes, fps)
+    if reader := _ask_plugins(location, fps):
+        return reader
     marks = (INFO, "meta/episode_ends/.zarray", "episode_0.hdf5")
     inner = next((file.removesuffix(f"/{mark}") for file in files for mark in marks if file.endswith(f"/{mark}")), None)
     hint = f"Did you mean {store.where(inner)}?" if inner else f"Give the folder that holds {_EXPECTED}."
     raise InputError(f"{store.name} is not a dataset in any known format. {hint}")
+
+
+def _ask_plugins(location: Path | str, fps: float | None) -> Reader | None:
+    readers = (plugins.load(plugins.DATASETS, name)(location, fps) for name in plugins.names(plugins.DATASETS))
+    return next(filter(None, readers), None)

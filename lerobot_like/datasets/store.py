@@ -162,7 +162,7 @@ class HubDownloads(_Listed):
 
     def fetch(self, files: Sequence[str]) -> None:
         bar = console.Progress("fetching", len(files), "files")
-        with hub.downloading(), ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool, bar:
+        with hub.transferring(), ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool, bar:
             for _ in pool.map(self._download, files):
                 bar.advance()
 
@@ -177,7 +177,7 @@ class HubDownloads(_Listed):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         place: Any = {"repo_type": "dataset", "revision": self._commit}
-        with hub.downloading(), self.reading(file):
+        with hub.transferring(), self.reading(file):
             lerobots = try_to_load_from_cache(self._repo, file, cache_dir=lerobot_home() / "hub", **place)
             return Path(lerobots if isinstance(lerobots, str) else hf_hub_download(self._repo, file, **place))
 
@@ -193,7 +193,7 @@ def open_store(location: Path | str, streaming: bool = False) -> Store:
     disable_progress_bars()  # One for each file.
     repo, _, revision = location.partition("@")
     try:
-        with hub.downloading():
+        with hub.transferring():
             info = HfApi().dataset_info(repo, revision=revision or None, timeout=_HUB_TIMEOUT_S)
     except Exception as error:  # The client raises many kinds, which differ between its versions.
         if copy := _cached_copy(repo, revision or "main"):

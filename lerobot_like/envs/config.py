@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import draccus
 
+from lerobot_like import plugins
 from lerobot_like.features import Feature
 
 if TYPE_CHECKING:
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
 
 @dataclass
 class EnvConfig(draccus.ChoiceRegistry, abc.ABC):
-    """Subclasses register under the name that `--env.type` takes."""
+    """The simulator to evaluate, record or play in."""
+
+    PLUGIN_GROUP: ClassVar[str] = plugins.ENVS
 
     task: str
     episode_length: int | None
@@ -36,13 +39,12 @@ class EnvConfig(draccus.ChoiceRegistry, abc.ABC):
     def features(self) -> dict[str, Feature]:
         """The observations and the action."""
 
-    @abc.abstractmethod
     def check_machine(self, gpu: int | None = None) -> None:
         """Raise InputError if the simulator cannot run here. It will render on CUDA device `gpu`."""
 
-    @abc.abstractmethod
     def video_problem(self) -> str | None:
         """Why videos cannot be rendered here, if they cannot."""
+        return None
 
     @abc.abstractmethod
     def make(self) -> "Simulator": ...

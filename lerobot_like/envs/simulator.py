@@ -31,8 +31,7 @@ class Simulator(gymnasium.Env, abc.ABC):
     in parts, for callers that skip frames.
     """
 
-    instruction: str  # Where there is an expert: the task in words, for a dataset's metadata.
-    column_names: dict[str, list[str]]
+    instruction = ""  # Where there is an expert: the task in words, for a dataset's metadata.
     # False where an episode ends at a goal that would go on paying. Valued at zero, it would be shunned.
     ending_is_terminal = True
     can_hold_goal = False  # Whether stepping on after success tells if the goal stays met.
@@ -44,6 +43,7 @@ class Simulator(gymnasium.Env, abc.ABC):
         boxes = {key: _space(feature) for key, feature in config.features().items()}
         self.action_space = boxes.pop(ACTION)
         self.observation_space = spaces.Dict(boxes)
+        self.column_names: dict[str, list[str]] = {}
         self._steps = 0
 
     @abc.abstractmethod
@@ -58,6 +58,10 @@ class Simulator(gymnasium.Env, abc.ABC):
     @abc.abstractmethod
     def video_frame(self) -> np.ndarray:
         """A picture for people, of even height and width, that is quick to render."""
+
+    def places(self) -> dict[str, tuple[float, float]]:
+        """Where the things that a seed places are now, seen from above. The report maps failures by them."""
+        return {}
 
     def expert(self) -> Iterator[np.ndarray]:
         """If the config `has_expert`, its actions for the episode just started. It may look at the true state."""

@@ -126,7 +126,7 @@ def load_pretrained(backbone: nn.Module, name: str) -> None:
     import timm
 
     try:
-        with hub.downloading():
+        with hub.transferring():
             published = timm.create_model(name, pretrained=True).state_dict()
     except Exception as error:  # The hub's client raises many kinds, which differ between its versions.
         raise InputError(

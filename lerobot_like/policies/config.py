@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 import draccus
 
+from lerobot_like import plugins
 from lerobot_like.errors import InputError
 from lerobot_like.features import (
     ACTION,
@@ -33,6 +34,8 @@ Normalization = Literal["MEAN_STD", "MIN_MAX", "QUANTILES", "QUANTILE10", "IDENT
 Decay = Literal["constant", "cosine", "linear"]
 
 MOST_LAYERS, MOST_UNITS = 1000, 1_000_000  # Of what is built or run in turn, and of any other count or size.
+# The fields that are about one command, and are not saved with a policy.
+PASSING_FIELDS = ("path", "device", "push_to_hub", "repo_id", "private", "tags", "license")
 NORMALIZATION_HELP = "By type: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY."
 
 
@@ -52,13 +55,22 @@ class Recipe:
 
 @dataclass
 class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
-    """Subclasses register under the name that `--policy.type` takes. Fields have LeRobot's names."""
+    """What learns. Fields have the names in LeRobot's config.json."""
+
+    PLUGIN_GROUP: ClassVar[str] = plugins.POLICIES
 
     path: Path | None = setting(None, "A saved policy: a run, a checkpoint, a pretrained_model folder or a hub id.")
     device: str | None = setting(None, "cpu, cuda, cuda:N or mps. By default the best one there is.")
     input_features: dict[str, Feature] = setting({}, "What the policy reads. By default all that it can.")
     output_features: dict[str, Feature] = setting({}, "What it predicts. By default the dataset's action.")
-    normalization_mapping: dict[FeatureType, Normalization] = setting({}, NORMALIZATION_HELP)
+    normalization_mapping: dict[FeatureType, Normalization] = setting(
+        dict.fromkeys(get_args(FeatureType), "MEAN_STD"), NORMALIZATION_HELP
+    )
+    push_to_hub: bool = setting(False, "When training ends, upload the policy to --policy.repo_id.")
+    repo_id: str | None = setting(None, "Its id on the hub, as OWNER/NAME.")
+    private: bool | None = setting(None, "For a new repository. By default as the owner has set it.")
+    tags: list[str] | None = setting(None, "For the model card.")
+    license: str | None = setting(None, "Likewise, such as apache-2.0.")
 
     # What was done to the training data, and so is done to observations: --rename_map and --dataset.resize.
     rename_map: dict[str, str] = remembered({})
@@ -67,6 +79,8 @@ class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
     normalization_eps: float | None = remembered(None, at_least=0)
 
     def __post_init__(self) -> None:
+        usual: Any = self.__dataclass_fields__["normalization_mapping"].default_factory
+        self.normalization_mapping = usual() | self.normalization_mapping
         for key, feature in self.features.items():
             most = MOST_PICTURE_SIDE if feature.type == "VISUAL" else MOST_UNITS
             if not all(1 <= size <= most for size in feature.shape):
@@ -132,13 +146,21 @@ class PolicyConfig(draccus.ChoiceRegistry, abc.ABC):
         """How many of each episode's last rows start no sample."""
         return 0
 
+    def steps_per_plan(self) -> int:
+        """How many actions it takes before it plans again."""
+        return 1
+
+    def clashes_with(self, backend: str, is_training: bool) -> list[str]:
+        """The fields that are set, and that this backend cannot honour."""
+        return []
+
     @abc.abstractmethod
     def windows(self) -> Windows:
         """The rows of each key that one training sample holds."""
 
-    @abc.abstractmethod
     def draw_noise(self, generator: "np.random.Generator", batch_size: int) -> Arrays:
         """All the randomness in the loss, one row per sample. It travels in the batch."""
+        return {}
 
     @abc.abstractmethod
     def recipe(self) -> Recipe: ...

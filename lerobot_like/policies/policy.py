@@ -22,6 +22,7 @@ class Policy(nn.Module, abc.ABC):
         super().__init__()
         self.config = config
         self.normalizer = Normalizer(config.features, config.normalization_mapping, config.normalization_eps)
+        self.noise = EpisodeNoise(None)
 
     @abc.abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -29,7 +30,7 @@ class Policy(nn.Module, abc.ABC):
 
     def reset(self, seeds: Sequence[int] | None = None) -> None:
         """Forget the episode so far. With a seed for each episode of the batch, any sampling follows from those."""
-        self._noise = EpisodeNoise(seeds)
+        self.noise = EpisodeNoise(seeds)
 
     @abc.abstractmethod
     def select_action(self, observation: Mapping[str, Any]) -> Tensor:
@@ -43,7 +44,7 @@ class Policy(nn.Module, abc.ABC):
     def load_pretrained_parts(self) -> None:
         """Fetch the published weights that a new run starts from."""
 
-    def _inputs(self, observation: Mapping[str, Any]) -> Batch:
+    def normalized_inputs(self, observation: Mapping[str, Any]) -> Batch:
         """A user's observation, checked, on the policy's device and normalised."""
         device = next(self.parameters()).device
         inputs, observation = {}, renamed(observation, self.config.rename_map)

@@ -8,7 +8,7 @@ import torch
 from lerobot_like.errors import InputError
 from lerobot_like.features import Batch
 from lerobot_like.files import write_json
-from lerobot_like.policies.config import PolicyConfig
+from lerobot_like.policies.config import PASSING_FIELDS, PolicyConfig
 from lerobot_like.policies.lerobot.weights import as_our_weights
 from lerobot_like.policies.locate import (
     CONFIG_FILE,
@@ -29,7 +29,7 @@ _FIX = "Drop the --policy.* flags that change the architecture."
 
 def save_policy(folder: Path, config: PolicyConfig, weights: Batch) -> None:
     folder.mkdir(parents=True)
-    settings = {key: value for key, value in to_dict(config).items() if key not in ("path", "device")}
+    settings = {key: value for key, value in to_dict(config).items() if key not in PASSING_FIELDS}
     write_json(folder / CONFIG_FILE, {"format_version": FORMAT_VERSION, **settings})
     write_tensors(folder / WEIGHTS_FILE, weights)
 

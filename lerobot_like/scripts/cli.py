@@ -1,6 +1,7 @@
 """The `lerobot-like` program."""
 
 import importlib
+import importlib.metadata
 import sys
 
 VERBS = {
@@ -10,6 +11,9 @@ VERBS = {
     "inspect": "Describe a dataset, and find what is wrong with it.",
     "convert": "Write any readable dataset as LeRobot v3.0.",
     "export": "Write a policy as a checkpoint that LeRobot loads.",
+    "report": "Write one HTML page about one run or several.",
+    "presets": "List the presets.",
+    "doctor": "Say what this machine can run, and how to mend what it cannot.",
 }
 
 
@@ -21,6 +25,9 @@ def main(arguments: list[str] | None = None) -> int:
         print("usage: lerobot-like VERB [--flag=value ...]\n")
         print("\n".join(f"  {name:<8} {job}" for name, job in VERBS.items()))
         print("\n`lerobot-like VERB --help` lists a verb's flags.")
+        return 0
+    if verb == "--version":
+        print(importlib.metadata.version("lerobot_like"))
         return 0
     found = f"there is no verb {verb!r}" if verb else "a verb is missing"
     print(f"error: {found}. Use one of: {', '.join(VERBS)}.", file=sys.stderr)

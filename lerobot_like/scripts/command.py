@@ -8,19 +8,31 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+import yaml
 
 from lerobot_like import console, pulse
 from lerobot_like.backends import launch
 from lerobot_like.errors import Stopped
 from lerobot_like.scripts import failures
-from lerobot_like.scripts.flags import help_text, parse_flags
-from lerobot_like.training.layers import preset_names
+from lerobot_like.scripts.flags import parse_flags
+from lerobot_like.scripts.help import help_text
+from lerobot_like.settings import parsed, to_dict
+from lerobot_like.training.resolve.layers import preset_names
 
 SOURCES = {"--config_path=FILE": "A YAML or JSON file of flags. A flag on the command line overrides it."}
-SOURCES_WITH_PRESET = {"--preset=NAME": f"One of {', '.join(preset_names())}.", **SOURCES}
+SOURCES_WITH_PRESET = {
+    "--preset=NAME": f"One of {', '.join(preset_names())}. `lerobot-like presets` describes them.",
+    **SOURCES,
+}
 
-Work = Callable[[], None]
+PRINTING = {"--print_config": "Print every setting as YAML, with the recipe filled in, and do nothing else."}
+
+
+class Job(NamedTuple):
+    work: Callable[[], None]  # Each rank's.
+    n_processes: int = 1
 
 
 def run_command(
@@ -28,19 +40,19 @@ def run_command(
     arguments: list[str] | None,
     config_class: type,
     sources: dict[str, str],
-    prepare: Callable[[dict[str, Any]], tuple[int, Work]],
+    prepare: Callable[[dict[str, Any]], Job],
 ) -> int:
-    """`prepare` checks the flags without torch, and returns --num_processes and each rank's work."""
+    """`prepare` checks the flags without torch."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    if {"-h", "--help"} & set(arguments):
-        print(help_text(verb, config_class, sources))
-        return 0
     handlers = {number: signal.signal(number, _stop) for number in launch.STOP_SIGNALS}
     try:
+        if {"-h", "--help"} & set(arguments):
+            console.say(help_text(verb, config_class, sources, arguments))
+            return 0
         _set_process_up()
         flags = parse_flags(arguments)
         with console.muted() if launch.is_own_rank() else contextlib.nullcontext():  # The launcher has said it all.
-            n_processes, work = prepare(flags)
+            work, n_processes = prepare(flags)
         world = launch.launched_world()
         if world is None and n_processes > 1:
             return launch.run_ranks(["-m", f"lerobot_like.scripts.{verb}", *arguments], n_processes)
@@ -58,6 +70,14 @@ def run_command(
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def take_printing(flags: dict[str, Any]) -> bool:
+    return bool(parsed(flags.pop("print_config", False), "print_config"))
+
+
+def printing(config: object) -> Job:
+    return Job(lambda: console.say(yaml.safe_dump(to_dict(config), sort_keys=False, default_flow_style=None).strip()))
 
 
 def world_size(num_processes: int) -> int:

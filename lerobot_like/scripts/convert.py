@@ -1,13 +1,13 @@
 import sys
 from typing import Any
 
-from lerobot_like.scripts.command import SOURCES, Work, run_command
+from lerobot_like.scripts.command import SOURCES, Job, run_command
 from lerobot_like.training.config import ConvertConfig
+from lerobot_like.training.resolve.sources import resolve_dataset_job
 from lerobot_like.training.run_folder import choose_output_dir
-from lerobot_like.training.sources import resolve_dataset_job
 
 
-def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
+def prepare(flags: dict[str, Any]) -> Job:
     config = resolve_dataset_job(ConvertConfig, flags)
     folder = choose_output_dir(config.output_dir, "convert", "dataset", ("*",))
     config.dataset.check_outside(folder)
@@ -20,7 +20,7 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
             open_source(config.dataset, config.rename_map), folder, config.rename_map, use_videos=not config.lossless
         )
 
-    return 1, work
+    return Job(work)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -3,15 +3,18 @@ from typing import Any
 
 from lerobot_like import console
 from lerobot_like.errors import InputError
-from lerobot_like.scripts.command import SOURCES, Work, run_command, world_size
+from lerobot_like.scripts.command import PRINTING, SOURCES, Job, printing, run_command, take_printing, world_size
 from lerobot_like.training import checks
 from lerobot_like.training.config import ScoreConfig
+from lerobot_like.training.resolve.sources import resolve_score
 from lerobot_like.training.run_folder import choose_output_dir
-from lerobot_like.training.sources import resolve_score
 
 
-def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
+def prepare(flags: dict[str, Any]) -> Job:
+    prints = take_printing(flags)
     config = resolve_score(flags)
+    if prints:
+        return printing(config)
     env, path = config.env, config.policy.path
     if env is None or path is None:
         raise InputError("the policy remembers no environment. Name one, as in --env.type=aloha --env.task=TASK.")
@@ -37,11 +40,11 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
             devices.on_main(lambda: score.write(folder))
             console.say(f"{score.summary()}; see {folder}")
 
-    return config.num_processes, work
+    return Job(work, config.num_processes)
 
 
 def main(arguments: list[str] | None = None) -> int:
-    return run_command("eval", arguments, ScoreConfig, SOURCES, prepare)
+    return run_command("eval", arguments, ScoreConfig, SOURCES | PRINTING, prepare)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,13 @@ import sys
 from typing import Any
 
 from lerobot_like import console
-from lerobot_like.scripts.command import Work, run_command
+from lerobot_like.scripts.command import Job, run_command
 from lerobot_like.training.config import ExportConfig
+from lerobot_like.training.resolve.sources import resolve_export
 from lerobot_like.training.run_folder import choose_output_dir
-from lerobot_like.training.sources import resolve_export
 
 
-def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
+def prepare(flags: dict[str, Any]) -> Job:
     config = resolve_export(flags)
     folder = choose_output_dir(config.output_dir, "export", "pretrained_model", ("*",))
 
@@ -20,7 +20,7 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
         export_policy(restore_policy(config.policy, config.policy.path), folder)
         console.say(f"exported to {folder}; give it to LeRobot as --policy.path")
 
-    return 1, work
+    return Job(work)
 
 
 def main(arguments: list[str] | None = None) -> int:

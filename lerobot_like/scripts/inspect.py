@@ -3,16 +3,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from lerobot_like import console, files
-from lerobot_like.scripts.command import SOURCES, Work, run_command
+from lerobot_like.scripts.command import SOURCES, Job, run_command
 from lerobot_like.training.config import InspectConfig
+from lerobot_like.training.resolve.sources import resolve_dataset_job
 from lerobot_like.training.run_folder import choose_output_dir
-from lerobot_like.training.sources import resolve_dataset_job
 
 _FORMAT_VERSION = 1
 _MOST_NUMBERS, _MOST_PROBLEMS = 8, 100
 
 
-def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
+def prepare(flags: dict[str, Any]) -> Job:
     config = resolve_dataset_job(InspectConfig, flags)
     folder = choose_output_dir(config.output_dir, "inspect", "dataset", ("inspect.json", "contact_sheet.png"))
     config.dataset.check_outside(folder)
@@ -31,7 +31,7 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
             sheet.save(folder / "contact_sheet.png")
         console.say(f"\nall of it is in {folder}/inspect.json" + ", beside contact_sheet.png" * bool(sheet))
 
-    return 1, work
+    return Job(work)
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:

@@ -2,13 +2,13 @@ import sys
 from typing import Any
 
 from lerobot_like.errors import InputError
-from lerobot_like.scripts.command import SOURCES_WITH_PRESET, Work, run_command, world_size
+from lerobot_like.scripts.command import SOURCES_WITH_PRESET, Job, run_command, world_size
 from lerobot_like.training.config import RecordConfig
+from lerobot_like.training.resolve.sources import resolve_record
 from lerobot_like.training.run_folder import choose_output_dir
-from lerobot_like.training.sources import resolve_record
 
 
-def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
+def prepare(flags: dict[str, Any]) -> Job:
     config = resolve_record(flags)
     env = config.env
     if env is None or not env.has_expert:
@@ -28,7 +28,7 @@ def prepare(flags: dict[str, Any]) -> tuple[int, Work]:
             env.check_machine(devices.local_rank % n_gpus if n_gpus else None)
             record(env, config, devices, folder if devices.is_main else None)
 
-    return config.num_processes, work
+    return Job(work, config.num_processes)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -61,6 +61,7 @@ def save_checkpoint(run: RunFolder, config: TrainConfig, snapshot: Snapshot) -> 
         save_policy(folder / POLICY_FOLDER, config.policy, snapshot.weights)
         snapshot.weights.clear()
         settings = to_dict(dataclasses.replace(config, resume=False, profile=False))
+        settings["policy"]["push_to_hub"] = False  # Whoever uses this file has not asked for an upload.
         files.write_json(folder / POLICY_FOLDER / TRAIN_CONFIG_FILE, versioned | settings)
         files.write_json(folder / STATE_FOLDER / _PROGRESS_FILE, versioned | to_dict(snapshot.progress))
         checksums.write(folder)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from lerobot_like import console
+from lerobot_like import console, hub
 from lerobot_like.backends import deepspeed_config, launch
 from lerobot_like.backends.config import BackendConfig
 from lerobot_like.envs import EnvConfig
@@ -26,6 +26,11 @@ def check_train(config: TrainConfig, n_processes: int) -> None:
         raise InputError("--keep_stats keeps a saved policy's statistics, but there is none. Set --policy.path.")
     check_split(config.batch_size, n_processes, "processes")
     _check_backend(config, n_processes)
+    repo = config.policy.repo_id
+    if config.policy.push_to_hub and not (repo and hub.is_repo_id(repo) and "@" not in repo):
+        raise InputError("--policy.push_to_hub needs a place on the hub. Set --policy.repo_id=OWNER/NAME.")
+    if repo and not config.policy.push_to_hub:
+        console.warn(f"nothing is uploaded to --policy.repo_id={repo} unless you add --policy.push_to_hub=true.")
     if config.wandb.enable:
         require_extra("wandb", "wandb", "--wandb.enable")
     config.dataset.check_outside(config.output_dir or Path("outputs"))
@@ -74,14 +79,10 @@ def _check_backend(config: TrainConfig, n_processes: int) -> None:
 
 
 def check_policy_fits_backend(policy: PolicyConfig, backend: BackendConfig, is_training: bool) -> None:
-    clashes = {"xla": ["compile_model"]}
-    if is_training:
-        clashes = {"xla": ["compile_model", "gradient_checkpointing"], "deepspeed": ["compile_model"]}
-    elif backend.type in ("fsdp", "deepspeed", "local_sgd"):
+    if not is_training and backend.type in ("fsdp", "deepspeed", "local_sgd"):
         console.warn(f"{backend.type} is a way to train. Here each process runs a whole copy of the policy.")
-    for name in clashes.get(backend.type, []):
-        if getattr(policy, name, False):
-            raise InputError(f"--policy.{name} does not work with --backend.type={backend.type}. Set it to false.")
+    for name in policy.clashes_with(backend.type, is_training):
+        raise InputError(f"--policy.{name} does not work with --backend.type={backend.type}. Set it to false.")
 
 
 def _check_online(config: TrainConfig) -> None:
@@ -109,8 +110,8 @@ def _check_online(config: TrainConfig) -> None:
         raise InputError("online batches depend on the latest weights, so no worker can make them. Drop --num_workers.")
 
 
-def check_fits_dataset(policy: PolicyConfig, offered: Mapping[str, Feature], source: str) -> None:
-    if misfit := _misfit(policy, offered, source):
+def check_fits_dataset(policy: PolicyConfig, offered: Mapping[str, Feature]) -> None:
+    if misfit := _misfit(policy, offered, "the dataset"):
         raise InputError(f"{misfit[1]}. Use --rename_map, --dataset.resize, or a policy made for this dataset.")
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lerobot_like.backends.config import BackendConfig, OptimizerConfig, Precision
 from lerobot_like.datasets.config import DatasetConfig
@@ -24,6 +24,8 @@ _PROCESSES_HELP = "How many local processes to start. Under a launcher, its numb
 
 @dataclass
 class SchedulerConfig:
+    """The learning rate's schedule."""
+
     type: Decay | None = setting(None, "What the learning rate does after warm-up. By default the policy's.")
     num_warmup_steps: int | None = setting(None, "Steps over which it rises. By default the policy's.", at_least=0)
     num_decay_steps: int | None = setting(None, "The step where it reaches zero. By default --steps.", at_least=1)
@@ -39,6 +41,8 @@ class SchedulerConfig:
 
 @dataclass
 class EmaConfig:
+    """A moving average of the weights."""
+
     decay: float | None = setting(
         None,
         "Evaluate and save a moving average of the weights, which keeps this share at each step.",
@@ -49,6 +53,8 @@ class EmaConfig:
 
 @dataclass
 class OnlineConfig:
+    """Learning from the policy's own episodes, for TD-MPC."""
+
     enable: bool | None = setting(None, "Learn from the policy's own episodes. By default, if there is no dataset.")
     offline_steps: int = setting(0, "Steps on the dataset alone, before the first episodes.", at_least=0)
     steps_between_rollouts: int = setting(50, "Optimizer updates between rounds of episodes.", at_least=1)
@@ -66,6 +72,8 @@ class OnlineConfig:
 
 @dataclass
 class EvalConfig:
+    """Evaluation in the simulator."""
+
     n_episodes: int = setting(50, "How many episodes to run.", at_least=1, at_most=10**7)
     batch_size: int = setting(5, "Episodes per forward pass. Whole batches are dealt to the processes.", at_least=1)
     n_videos: int | None = setting(None, "How many to film. By default 2, where there is OpenGL.", at_least=0)
@@ -97,12 +105,16 @@ class EvalConfig:
 
 @dataclass
 class DemonstrationsConfig:
+    """The demonstrations that are recorded when no dataset is given."""
+
     n_episodes: int = setting(50, "How many successful episodes to record.", at_least=1)
     seed: int = setting(FIRST_RECORDED_SEED, "The first attempt's seed; then +1 each.", at_least=0, at_most=MAX_SEED)
 
 
 @dataclass
 class WandbConfig:
+    """Weights & Biases."""
+
     enable: bool = setting(False, "Send the config, curves and videos to Weights & Biases.")
     project: str = setting("lerobot_like", "The project there.")
     entity: str | None = setting(None, "The user or team.")
@@ -113,6 +125,14 @@ class WandbConfig:
 @dataclass
 class TrainConfig:
     """Train a policy, and evaluate it as it learns."""
+
+    # In --help, the heading of each section of flags, by its first.
+    HEADINGS: ClassVar[dict[str, str]] = {
+        "steps": "The run",
+        "log_freq": "Logs, saves and evaluations",
+        "num_processes": "Hardware and speed",
+        "rename_map": "Fitting the data to the policy",
+    }
 
     steps: int = setting(100_000, "Optimizer updates.", at_least=1)
     batch_size: int = setting(8, "The global batch, which the processes split among them.", at_least=1, at_most=2**24)
@@ -271,6 +291,22 @@ class ExportConfig:
     def __post_init__(self) -> None:
         if self.rename_map is not None:
             self.policy.rename_map = self.rename_map
+
+
+@dataclass
+class ReportConfig:
+    """Write one HTML page about one run or several. It works offline."""
+
+    runs: str | list[str] | None = setting(None, "The folders of runs or of evaluations, as [FIRST,SECOND].")
+    output: Path | None = setting(None, "The page's file. By default a new one under outputs/report.")
+
+
+@dataclass
+class DoctorConfig:
+    """Say what this machine can run. With a flag, also check that a short run so spread matches one process."""
+
+    num_processes: int = setting(1, "How many local processes to try.", at_least=1, at_most=256)
+    backend: BackendConfig = field(default_factory=BackendConfig)
 
 
 def _is_due(step: int, frequency: int) -> bool:

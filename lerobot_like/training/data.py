@@ -42,7 +42,7 @@ def fit_policy(config: TrainConfig, dataset: Dataset | Stream | None) -> None:
         if simulated and simulated.keys() <= offered.keys():  # PushT's data has pictures and keypoints, for one.
             offered = {key: feature for key, feature in offered.items() if key in simulated}
         config.policy = config.policy.fitted_to(offered, "the dataset")
-        checks.check_fits_dataset(config.policy, dataset.features, "the dataset")
+        checks.check_fits_dataset(config.policy, dataset.features)  # Before the environment, the likelier cause.
     if config.env:
         config.policy = config.policy.fitted_to(simulated, "the environment")
         checks.check_fits_env(config.policy, config.env)
@@ -58,7 +58,7 @@ def check_dataset(config: TrainConfig, dataset: Dataset | Stream, held_out: Data
             "another name, use --rename_map; otherwise use --policy.type=act or diffusion."
         )
     for part in filter(None, (dataset, held_out)):
-        checks.check_fits_dataset(config.policy, part.features, "the dataset")
+        checks.check_fits_dataset(config.policy, part.features)
         part.check_finite(config.policy.windows())
     roots = [location for location in source.config.locations() if isinstance(location, Path)]
     recordings = [recording for root in roots if (recording := read_recording(root))]

@@ -9,6 +9,7 @@ from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Score
 from lerobot_like.training.meter import Meter
 from lerobot_like.training.tracker import Tracker
+from lerobot_like.training.validation import Validation
 from lerobot_like.training.watch import Watch
 
 
@@ -18,7 +19,7 @@ def run_steps(
     batches: Iterable[Batch],
     updater: Updater,
     evaluate: Callable[[], Score | None],
-    validate: Callable[[int], dict[str, float]],
+    validate: Callable[[], Validation],
     meter: Meter,
     tracker: Tracker,
     watch: Watch,
@@ -37,7 +38,7 @@ def run_steps(
             if config.logs_at(step):
                 means = {**meter.take_means(), "lr": updater.base_lr * lr_scale}
                 with meter.paused():
-                    tracker.log(step, {**means, **validate(step)} if config.validates_at(step) else means)
+                    tracker.log(step, means, validate() if config.validates_at(step) else None)
             if config.saves_at(step):
                 with meter.paused():
                     tracker.save(step, meter.totals())

@@ -1,7 +1,7 @@
 """Running a policy on one batch of episodes, to score it or to learn from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class EpisodeResult:
     held: bool | None = None  # Whether the goal is met at the time limit, where the simulator can tell.
     unstable: bool = False  # The physics diverged, as it does on absurd actions.
     has_goal: bool = False  # Whether the simulator says what success is.
+    start: dict[str, list[float]] = field(default_factory=dict)  # The simulator's `places` at the first step.
     video: bytes | None = None
 
 
@@ -40,6 +41,7 @@ class _Episode:
     def __init__(self, simulator: Simulator, seed: int, filmed: bool = False) -> None:
         simulator.start(seed)
         self.result = EpisodeResult(seed, held=False if simulator.can_hold_goal else None)
+        self.result.start = {name: [float(each) for each in place] for name, place in simulator.places().items()}
         self.is_running = True
         self._simulator, self._has_ended = simulator, False
         self._observation: Arrays | None = None
@@ -63,7 +65,7 @@ class _Episode:
             result.unstable, result.held, self.is_running = True, result.held and False, False
             self._observation = {key: np.zeros(box.shape, box.dtype) for key, box in self._boxes.items()}
             return None
-        self._observation = None
+        self._observation, outcome = None, outcome._replace(reward=float(outcome.reward))
         if not self._has_ended:
             result.max_reward = max(result.max_reward, outcome.reward) if result.length else outcome.reward
             result.sum_reward += outcome.reward
@@ -72,7 +74,7 @@ class _Episode:
             result.length += 1
             self._has_ended = outcome.terminated or outcome.truncated
         if self._simulator.can_hold_goal:
-            result.held = outcome.success
+            result.held = bool(outcome.success)
         else:
             self.is_running = not self._has_ended
         return outcome

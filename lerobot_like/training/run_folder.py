@@ -44,6 +44,8 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.checkpoints = root / "checkpoints"
         self.evaluations = root / "eval"
+        self.predictions = root / "validation.json"
+        self.report = root / "report.html"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"{step:06d}"
@@ -78,6 +80,10 @@ class RunFolder:
 
     def read_info(self) -> dict[str, Any]:
         return files.read_versioned(self.info, FORMAT_VERSION) if self.info.exists() else {}
+
+    def write_predictions(self, content: dict[str, Any]) -> None:
+        with self.writing(self.predictions):
+            files.write_text(self.predictions, json.dumps({"format_version": FORMAT_VERSION, **content}))
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return [row for line in self._lines() if (row := _row(line))]

@@ -13,6 +13,7 @@ from typing import IO, Any, Self
 from lerobot_like import console, files, pulse
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.backends.updater import Updater
+from lerobot_like.errors import InputError
 from lerobot_like.training import retention
 from lerobot_like.training.background import Background
 from lerobot_like.training.checkpoints import Progress, Snapshot, save_checkpoint
@@ -20,7 +21,9 @@ from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Score
 from lerobot_like.training.meter import Totals
 from lerobot_like.training.online import Experience
+from lerobot_like.training.report.page import write_report
 from lerobot_like.training.run_folder import RunFolder
+from lerobot_like.training.validation import Validation
 from lerobot_like.training.wandb_log import WandbLog
 from lerobot_like.training.watch import Diverged
 
@@ -51,12 +54,15 @@ class Tracker:
         self._device_names = [name for names in devices.gather(devices.describe()) for name in names]
         devices.on_main(lambda: self._open(may_hold_run))
 
-    def log(self, step: int, metrics: dict[str, Any]) -> None:
+    def log(self, step: int, metrics: dict[str, Any], validation: Validation | None) -> None:
         if self._experience:
             metrics = metrics | self._experience.take_metrics()
         if not self._devices.is_main:
             return
         self._writer.check()
+        if validation:
+            metrics = metrics | validation.metrics
+            self._run.write_predictions({"step": step, **validation.predictions})
         with self._run.writing(self._run.metrics), self._run.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         shown = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
@@ -87,6 +93,7 @@ class Tracker:
             videos = score.write(partial)
         console.say(f"step {step}  {score.summary()}; see {folder}")
         self._writer.add(lambda: retention.prune(self._run, self._config))
+        self._writer.add(self._write_report)
         if self._wandb:
             overall = score.overall()
             for name in [name.removesuffix("_ci95") for name in overall if name.endswith("_ci95")]:
@@ -98,6 +105,8 @@ class Tracker:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         try:
+            if self._devices.is_main and kind in (None, Diverged):
+                self._writer.add(self._write_report)
             with pulse.doing("saving", pulse.Life.WORK):
                 self._writer.wait()
         finally:
@@ -113,6 +122,12 @@ class Tracker:
         save_checkpoint(self._run, self._config, snapshot)
         console.say(f"step {step}  saved {self._run.checkpoint(step)}; training waited {paused_s:.2f} s for it")
         retention.prune(self._run, self._config)
+
+    def _write_report(self) -> None:
+        try:
+            write_report([self._run.root], self._run.report)
+        except (InputError, OSError) as error:  # It only shows what the other files hold, and is not worth a run.
+            console.warn(f"{self._run.report} was not written: {error}")
 
     def _open(self, may_hold_run: bool) -> None:
         self._lock = self._run.lock()

@@ -56,6 +56,10 @@ class AlohaEnv(Simulator):
     def video_frame(self) -> np.ndarray:
         return self._picture("plain", 360, 480)
 
+    def places(self) -> dict[str, tuple[float, float]]:
+        bodies = {"cube": "box"} if self.config.task == TRANSFER_CUBE else {"peg": "peg", "socket": "socket"}
+        return {name: tuple(self.physics.named.data.xpos[body][:2]) for name, body in bodies.items()}
+
     def expert(self) -> Iterator[np.ndarray]:
         script = experts.transfer_cube if self.config.task == TRANSFER_CUBE else experts.insertion
         return script(self.physics)

@@ -35,9 +35,6 @@ class PushTConfig(EnvConfig):
     def check_machine(self, gpu: int | None = None) -> None:
         require_extra("pusht", "gym_pusht", "--env.type=pusht")
 
-    def video_problem(self) -> str | None:
-        return None  # It draws without OpenGL.
-
     def make(self) -> "Simulator":
         from lerobot_like.envs.pusht.env import PushTEnv
 

@@ -44,6 +44,9 @@ class PushTEnv(Simulator):
         world = {IMAGE: seen["pixels"]} if "pixels" in seen else {ENV_STATE: np.float32(seen["environment_state"])}
         return {**world, STATE: seen["agent_pos"].astype(np.float32)}
 
+    def places(self) -> dict[str, tuple[float, float]]:
+        return {"block": (self.stock.block.position.x, self.stock.block.position.y)}
+
     def render(self) -> np.ndarray:
         return self.stock.render()
 

@@ -1,13 +1,11 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal
 
 from lerobot_like.errors import InputError
-from lerobot_like.features import ACTION, Arrays, FeatureType, Windows
+from lerobot_like.features import ACTION, Arrays, Windows
 from lerobot_like.policies.config import (
     MOST_LAYERS,
     MOST_UNITS,
-    NORMALIZATION_HELP,
-    Normalization,
     PolicyConfig,
     Recipe,
 )
@@ -20,15 +18,12 @@ if TYPE_CHECKING:
 
 LATENT_NOISE = "noise.latent"
 
-_MEAN_STD: dict[FeatureType, Normalization] = dict.fromkeys(get_args(FeatureType), "MEAN_STD")
-
 
 @PolicyConfig.register_subclass("act")
 @dataclass
 class ACTConfig(PolicyConfig):
     """The defaults are the published recipe for two-armed aloha."""
 
-    normalization_mapping: dict[FeatureType, Normalization] = setting(_MEAN_STD, NORMALIZATION_HELP)
     n_obs_steps: int = setting(1, "ACT sees one moment only.", at_least=1, at_most=1)
     chunk_size: int = setting(100, "How many actions are predicted at once.", at_least=1, at_most=MOST_UNITS)
     n_action_steps: int = setting(
@@ -69,7 +64,6 @@ class ACTConfig(PolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.normalization_mapping = _MEAN_STD | self.normalization_mapping
         if self.n_action_steps > self.chunk_size:
             raise InputError(
                 f"--policy.n_action_steps={self.n_action_steps} is more than --policy.chunk_size={self.chunk_size}. "
@@ -83,6 +77,9 @@ class ACTConfig(PolicyConfig):
             )
         if self.vision_backbone == "light" and self.replace_final_stride_with_dilation:
             raise InputError("--policy.replace_final_stride_with_dilation is for ResNets only. Set it to false.")
+
+    def steps_per_plan(self) -> int:
+        return self.n_action_steps
 
     def windows(self) -> Windows:
         return {**dict.fromkeys(self.input_features), ACTION: range(self.chunk_size)}

@@ -52,7 +52,7 @@ class ACTPolicy(Policy):
     @torch.no_grad()
     def select_action(self, observation: Mapping[str, Any]) -> Tensor:
         if self.needs_observation:
-            chunk = self.normalizer.unnormalize(ACTION, self.model(self._inputs(observation)))
+            chunk = self.normalizer.unnormalize(ACTION, self.model(self.normalized_inputs(observation)))
             if self.config.temporal_ensemble_coeff is not None:
                 return self._ensemble(chunk, self.config.temporal_ensemble_coeff)
             self._planned.extend(chunk[:, : self.config.n_action_steps].unbind(1))

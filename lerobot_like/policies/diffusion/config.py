@@ -112,7 +112,6 @@ class DiffusionConfig(PolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.normalization_mapping = _MODES | self.normalization_mapping
         self._check_network()
         self._check_pictures()
         if (most := self.horizon - self.n_obs_steps + 1) < self.n_action_steps:
@@ -131,6 +130,17 @@ class DiffusionConfig(PolicyConfig):
             return self.resize_shape, tuple(int(side * self.crop_ratio) for side in self.resize_shape)
         size = self.input_features[key].shape[1:]
         return size, self.crop_shape or size
+
+    def steps_per_plan(self) -> int:
+        return self.n_action_steps
+
+    def clashes_with(self, backend: str, is_training: bool) -> list[str]:
+        refuses_compiling = backend == "xla" or (backend == "deepspeed" and is_training)
+        clashes = {
+            "compile_model": self.compile_model and refuses_compiling,
+            "gradient_checkpointing": self.gradient_checkpointing and backend == "xla" and is_training,
+        }
+        return [name for name, clash in clashes.items() if clash]
 
     def windows(self) -> Windows:
         first = 1 - self.n_obs_steps

@@ -78,7 +78,7 @@ class DiffusionPolicy(Policy):
         """A new chunk starts from `noise` (batch, horizon, action), if it is given."""
         config = self.config
         if self.needs_observation:
-            self._seen.extend([self._inputs(observation)] * (1 if self._seen else config.n_obs_steps))
+            self._seen.extend([self.normalized_inputs(observation)] * (1 if self._seen else config.n_obs_steps))
         if not self._planned:
             history = {key: torch.stack([moment[key] for moment in self._seen], 1) for key in config.input_features}
             chunk = self.normalizer.unnormalize(ACTION, self._denoise(self._context(history), noise))
@@ -87,10 +87,10 @@ class DiffusionPolicy(Policy):
 
     def _denoise(self, context: Tensor, noise: Tensor | None) -> Tensor:
         shape = self.config.horizon, *self.config.features[ACTION].shape
-        actions = self._noise.normal(context, *shape) if noise is None else torch.as_tensor(noise).to(context)
+        actions = self.noise.normal(context, *shape) if noise is None else torch.as_tensor(noise).to(context)
         if actions.shape != (len(context), *shape):
             raise InputError(f"the noise must be {(len(context), *shape)}, but it is {tuple(actions.shape)}.")
-        generators = self._noise.generators or torch.default_generator
+        generators = self.noise.generators or torch.default_generator
         for level in self._scheduler.timesteps.tolist():
             prediction = self.unet(actions, torch.full((len(actions),), level, device=actions.device), context)
             actions = self._scheduler.step(prediction, level, actions, generator=generators).prev_sample

@@ -66,7 +66,7 @@ def read_settings(folder: Path, config_file: str) -> dict[str, Any]:
         if name not in settings or (name in _ALWAYS_STATED and not settings[name]):
             raise InputError(f"{path} does not state {name}, and it cannot be guessed. Restore the file.")
     try:
-        return _as_lerobot_reads(settings) | _processing(folder, settings)
+        return as_lerobot_reads(settings) | _processing(folder, settings)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(f"the JSON files in {folder} lack or garble {error}. Restore them.") from error
 
@@ -80,7 +80,7 @@ def stats_files(folder: Path) -> tuple[Path | None, Path | None] | None:
     ).state_file
 
 
-def _as_lerobot_reads(settings: dict[str, Any]) -> dict[str, Any]:
+def as_lerobot_reads(settings: dict[str, Any]) -> dict[str, Any]:
     # A further STATE feature, such as observation.effort, is listed there but never reaches the network.
     inputs = {
         key: feature
@@ -106,7 +106,7 @@ def _processing(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         "ACTION": _all_modes(unnormalizer.options["norm_map"])["ACTION"]
     }
     found = {"normalization_mapping": modes, "normalization_eps": normalizer.options.get("eps", EPS)}
-    inputs = _as_lerobot_reads(settings)["input_features"]
+    inputs = as_lerobot_reads(settings)["input_features"]
     for key, feature in inputs.items():
         if modes[feature["type"]] != "IDENTITY" and key not in normalizer.options["features"]:
             raise InputError(f"{folder / PREPROCESSOR_FILE} has no statistics for {key}. Restore the file.")

@@ -14,6 +14,7 @@ from lerobot_like import console, files
 from lerobot_like.errors import InputError
 from lerobot_like.features import ACTION, ENV_STATE, IMAGE, STATE, Batch, camera_keys
 from lerobot_like.policies import ACTConfig, DiffusionConfig, PolicyConfig, TDMPCConfig
+from lerobot_like.policies.config import PASSING_FIELDS
 from lerobot_like.policies.diffusion.vision import cell_places
 from lerobot_like.policies.lerobot.config import EPS, POSTPROCESSOR_FILE, PREPROCESSOR_FILE, TYPES
 from lerobot_like.policies.lerobot.names import lerobot_names
@@ -109,7 +110,7 @@ def _keys(config: PolicyConfig) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _settings(config: PolicyConfig, features: dict[str, Any]) -> dict[str, Any]:
-    ours_only = {"path", "device", *(field.name for field in dataclasses.fields(config) if "hidden" in field.metadata)}
+    ours_only = {*PASSING_FIELDS, *(field.name for field in dataclasses.fields(config) if "hidden" in field.metadata)}
     settings = {name: value for name, value in to_dict(config).items() if name not in ours_only}
     settings["input_features"] = {key: feature for key, feature in features.items() if key != ACTION}
     if "vision_backbone" in settings:

@@ -73,7 +73,6 @@ class TDMPCConfig(PolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.normalization_mapping = _MODES | self.normalization_mapping
         if self.normalization_mapping["ACTION"] != "MIN_MAX":
             raise InputError("TD-MPC plans between -1 and 1. Keep ACTION: MIN_MAX in --policy.normalization_mapping.")
         if self.n_action_steps > 1 and (
@@ -87,6 +86,9 @@ class TDMPCConfig(PolicyConfig):
             raise InputError(f"--policy.n_elites={self.n_elites} is more than the {candidates} candidates. Lower it.")
         if self.min_std > self.max_std:
             raise InputError(f"--policy.min_std={self.min_std} is above --policy.max_std={self.max_std}. Lower it.")
+
+    def steps_per_plan(self) -> int:
+        return self.n_action_steps
 
     def windows(self) -> Windows:
         transitions = dict.fromkeys((ACTION, REWARD, TERMINAL), range(self.horizon))

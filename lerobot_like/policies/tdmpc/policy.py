@@ -78,7 +78,7 @@ class TDMPCPolicy(Policy):
     def reset(self, seeds: Sequence[int] | None = None) -> None:
         super().reset(seeds)
         self._planned: deque[Tensor] = deque()
-        self._planner = Planner(self.config, self._noise)
+        self._planner = Planner(self.config, self.noise)
 
     @property
     def needs_observation(self) -> bool:
@@ -88,7 +88,7 @@ class TDMPCPolicy(Policy):
     def select_action(self, observation: Mapping[str, Any]) -> Tensor:
         config = self.config
         if not self._planned:
-            latent = self.model.encode(self._inputs(observation))
+            latent = self.model.encode(self.normalized_inputs(observation))
             plan = self._planner.plan(self.model, latent) if config.use_mpc else self.model.policy_head(latent)[:, None]
             plan = self.normalizer.unnormalize(ACTION, plan[:, : config.n_action_steps].clamp(-1, 1))
             self._planned.extend(plan.repeat(1, config.n_action_repeats, 1).unbind(1))

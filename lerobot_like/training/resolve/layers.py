@@ -1,10 +1,11 @@
 """Flags, files and presets as nested values, and how one lies over another. Imports no torch."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lerobot_like import files
+from lerobot_like import files, hub
 from lerobot_like.errors import InputError, first_line
 from lerobot_like.policies.locate import find_policy
 from lerobot_like.settings import YAML_ERRORS, load_yaml, user_path
@@ -12,12 +13,18 @@ from lerobot_like.training.run_folder import FORMAT_VERSION, TRAIN_CONFIG_FILE
 
 Values = dict[str, Any]
 
-_PRESETS = Path(__file__).parents[1] / "presets"
+_PRESETS = Path(__file__).parents[2] / "presets"
 _MOST_YAML_BYTES = 2**20
 
 
 def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def describe_preset(name: str) -> str:
+    """Its file's opening comment."""
+    lines = (_PRESETS / f"{name}.yaml").read_text().splitlines()
+    return "\n".join(line.removeprefix("# ") for line in itertools.takewhile(lambda line: line.startswith("#"), lines))
 
 
 def merge(*layers: Mapping[str, Any]) -> Values:
@@ -44,11 +51,14 @@ def read_preset(name: object) -> Values:
 
 
 def take_config_path(flags: Values) -> Path | None:
-    """Takes --config_path out of `flags`. A checkpoint's folder stands for its train_config.json."""
+    """Takes --config_path out of `flags`. A checkpoint's folder, or a hub id, stands for its train_config.json."""
     if "config_path" not in flags:
         return None
     path = user_path(str(flags.pop("config_path")))
-    return find_policy(path) / TRAIN_CONFIG_FILE if path.is_dir() else path
+    is_on_hub = (
+        hub.is_repo_id(str(path)) and not path.exists() and path.suffix.lower() not in (".json", ".yaml", ".yml")
+    )
+    return find_policy(path) / TRAIN_CONFIG_FILE if path.is_dir() or is_on_hub else path
 
 
 def read_config(path: Path | None) -> Values:

@@ -6,10 +6,11 @@ from pathlib import Path
 from lerobot_like import checksums
 from lerobot_like.backends.config import BackendConfig
 from lerobot_like.errors import InputError
+from lerobot_like.policies.config import PASSING_FIELDS
 from lerobot_like.policies.locate import CONFIG_FILE, POLICY_FOLDER, checkpoints_of, newest_whole
 from lerobot_like.settings import to_dict
 from lerobot_like.training.config import TrainConfig
-from lerobot_like.training.layers import Values, flatten, group_in
+from lerobot_like.training.resolve.layers import Values, flatten, group_in
 from lerobot_like.training.run_folder import STATE_FOLDER, TRAIN_CONFIG_FILE
 
 # What decides the weights, and so cannot change in mid-run, and the exceptions among those.
@@ -32,8 +33,7 @@ _RECIPE = (
     "dataset.use_imagenet_stats",
 )
 _FREE = (
-    "policy.path",
-    "policy.device",
+    *(f"policy.{name}" for name in PASSING_FIELDS),
     "policy.n_action_steps",
     "policy.temporal_ensemble_coeff",
     "policy.num_inference_steps",

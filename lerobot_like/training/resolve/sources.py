@@ -4,31 +4,41 @@ import shlex
 from pathlib import Path
 from typing import TypeVar
 
+from lerobot_like import console
 from lerobot_like.backends.launcher_settings import launcher_flags
 from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError
 from lerobot_like.policies.locate import POLICY_FOLDER, WEIGHTS_FILE, find_policy, is_lerobots, read_policy_settings
 from lerobot_like.settings import build
 from lerobot_like.training.config import ExportConfig, InspectConfig, RecordConfig, ScoreConfig, TrainConfig
-from lerobot_like.training.layers import Values, flatten, group_in, merge, read_config, read_preset, take_config_path
-from lerobot_like.training.resuming import Start, carried_over, find_start, is_damaged, refuse_another_recipe
+from lerobot_like.training.resolve import lerobot
+from lerobot_like.training.resolve.layers import (
+    Values,
+    flatten,
+    group_in,
+    merge,
+    read_config,
+    read_preset,
+    take_config_path,
+)
+from lerobot_like.training.resolve.resuming import Start, carried_over, find_start, is_damaged, refuse_another_recipe
 from lerobot_like.training.run_folder import TRAIN_CONFIG_FILE
 
 Job = TypeVar("Job", bound=InspectConfig)
 
 
 def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
-    flags = dict(flags)
+    flags = lerobot.translate(flags)
     preset = read_preset(flags.pop("preset", None))
     config_path = take_config_path(flags)
     # A checkpoint's own settings are read once it is known to be whole. The folder that they name is never written to.
     is_saved = config_path is not None and (config_path.parent / WEIGHTS_FILE).exists()
-    file = {} if is_saved else read_config(config_path)
+    file = {} if is_saved else _read_recipe(config_path)
     asked = merge(preset, file, flags)
     basics = build(TrainConfig, {key: asked[key] for key in ("resume", "output_dir") if key in asked})
     start, output_dir = find_start(basics, config_path, names_output_dir="output_dir" in flags)
     if config_path and is_saved and not (start.checkpoint and is_damaged(config_path)):
-        file = read_config(config_path)
+        file = read_config(config_path) if start.checkpoint else _read_recipe(config_path, is_saved)
     flags = _with_launchers(flags, asked=flags if start.checkpoint else merge(preset, file, flags))
     asked = merge(preset, file, flags)
 
@@ -60,8 +70,9 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
 
 
 def resolve_score(flags: Values) -> ScoreConfig:
-    flags = dict(flags)
-    asked = merge(read_config(take_config_path(flags)), flags)
+    flags = lerobot.translate(flags, is_training=False)
+    path = take_config_path(flags)
+    asked = merge(lerobot.translate(read_config(path), path, is_training=False), flags)
     folder = _policy_folder(asked)
     if folder is None:
         build(ScoreConfig, asked)  # A mistyped flag is the likelier cause.
@@ -109,22 +120,21 @@ def _from_policy(folder: Path, with_env: bool) -> Values:
         trained = read_config(folder / TRAIN_CONFIG_FILE)
         values["eval"] = {"seen_seeds": group_in(trained, "eval").get("seen_seeds", [])}
         if with_env and is_lerobots(folder):
-            values["env"] = _lerobots_env(group_in(trained, "env"), values["policy"])
+            values["env"] = lerobot.env_of(group_in(trained, "env"), values["policy"])
         elif with_env:
             values["env"] = trained.get("env") or trained.get("recorded_env")
     return values
 
 
-def _lerobots_env(theirs: Values, policy: Values) -> Values | None:
-    """Its other fields follow from these, or concern only its videos."""
-    if theirs.get("type") not in ("aloha", "pusht"):
-        return None
-    names = ("type", "task", "episode_length", "obs_type")
-    env = {name: theirs[name] for name in names if theirs.get(name) is not None}
-    for feature in policy["input_features"].values():  # The size that its config states need not be the one used.
-        if feature["type"] == "VISUAL":
-            env |= dict(zip(("observation_height", "observation_width"), feature["shape"][1:], strict=False))
-    return env | {"obs_type": "pixels_agent_pos"} if env.get("obs_type") == "pixels" else env
+def _read_recipe(path: Path | None, is_saved: bool = False) -> Values:
+    """A file that lies with saved weights may be a stranger's, so where it logged to does not count."""
+    values = read_config(path)
+    if lerobot.is_train_config(values):
+        values = lerobot.as_recipe(values)
+        console.say(f"{path} is LeRobot's. Here its batch size is the global one, and it uploads nothing.")
+        if is_saved and group_in(values, "wandb").pop("enable", False):
+            console.warn(f"{path} enables wandb, which only --wandb.enable=true does here.")
+    return lerobot.translate(values, path)
 
 
 def _refuse_unasked_import(env: EnvConfig | None, flags: Values) -> None:
