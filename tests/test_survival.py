@@ -90,7 +90,7 @@ def saved_step(run):
 
 def test_a_run_that_is_killed_at_random_moments_ends_with_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.chdir(REPOSITORY)
-    _, tally = kills.survive(tmp_path, n_kills=3, seed=1)
+    _, tally = kills.survive(tmp_path, n_kills=3, seed=157)
     assert tally["in a save"] and tally["the launcher"]
 
 

@@ -79,8 +79,8 @@ def starting(side, material, scratch):
 
 
 def whole_run(side, material, scratch):
-    """From an empty cache: four steps, then twice a save and two filmed episodes."""
-    flags = ["--steps=4", "--save_freq=2", f"--{side.eval_freq}=2", "--eval.n_episodes=2", "--eval.batch_size=2"]
+    """From an empty cache: twice over, two steps of ACT, a save and a filmed episode."""
+    flags = ["--steps=4", "--save_freq=2", f"--{side.eval_freq}=2", "--eval.n_episodes=1", "--eval.batch_size=1"]
     flags += ["--env.type=aloha", f"--env.task={TASK}", "--num_workers=0"]
     given = material / "aloha", material / "act", 8, scratch / "run"
     done = side.train(*given, *flags, LEROBOT_LIKE_CACHE=scratch / "cache")

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ def export(policy_path: Place, output_dir: Place, **flags: Any) -> Path:
 
 
 def _call(verb: str, output_dir: Place, flags: dict[str, Any]) -> Path:
+    if verb != "export" and threading.current_thread() is not threading.main_thread():
+        raise InputError(f"`{verb}` handles signals, so it has to be called in the main thread.")
     arguments = list(_arguments({**flags, "output_dir": output_dir}, ""))
     module = importlib.import_module(f"lerobot_like.scripts.{verb}")
     job = module.prepare(parse_flags(arguments))

@@ -102,7 +102,8 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         if steps and not stop_signal:
             fed = traced(stream, steps, devices, run.root / "profile") if config.profile else stream
             meter = Meter(devices, config, progress.unlogged_totals)
-            stop_signal = run_steps(config, steps, fed, updater, evaluate, validate, meter, tracker, watch)
+            with pulse.doing("training", pulse.Life.SHARED_WORK):
+                stop_signal = run_steps(config, steps, fed, updater, evaluate, validate, meter, tracker, watch)
     if stop_signal:
         raise Stopped(stop_signal)
     if config.policy.push_to_hub:

@@ -2,6 +2,8 @@
 
 import logging
 import secrets
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,7 @@ class WandbLog:
             self._run.log(row, step=step)
         except Exception as error:  # Its own process may have died, or its disk be full.
             console.warn(f"wandb has failed ({first_line(error)}), and gets no more. metrics.jsonl still does.")
-            self._run = None
+            self._let_go()
 
     def finish(self, failed: bool) -> None:
         try:
@@ -44,6 +46,20 @@ class WandbLog:
                     self._run.finish(exit_code=int(failed))
         except Exception as error:
             console.warn(f"wandb did not get everything ({first_line(error)}). Send the rest with `wandb sync`.")
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """Or it would try its process again at exit, with a traceback."""
+        import wandb
+
+        def tear_down() -> None:
+            with suppress(Exception):
+                wandb.teardown()
+
+        self._run, thread = None, threading.Thread(target=tear_down, daemon=True)
+        with pulse.doing("stopping wandb", pulse.Life.ALWAYS):
+            thread.start()
+            thread.join(_PATIENCE_S)  # It may be waiting for its server. Its process ends with ours.
 
     def _start(self, config: TrainConfig, folder: Path, mode: Any, is_resumed: bool) -> None:
         import wandb
@@ -72,5 +88,6 @@ class WandbLog:
         except Exception as error:
             instead = "The run goes on without it" if mode == "offline" else "It logs offline, for `wandb sync`"
             console.warn(f"wandb cannot start ({first_line(error)}). {instead}.")
+            self._let_go()
         else:
             console.say(f"wandb run {self.run_id}: {run.dir if run.offline else run.url}")

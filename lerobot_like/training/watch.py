@@ -1,7 +1,9 @@
 """Stop signals and non-finite losses, on which all ranks must act at the same step."""
 
 import math
+import os
 import signal
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -73,11 +75,18 @@ class Watch:
 
     def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        # A handler waits for the main thread, which may be in a collective for as long as another rank evaluates.
+        heard, self._told = os.pipe()
+        os.set_blocking(self._told, False)
+        self._wakeup_before = signal.set_wakeup_fd(self._told, warn_on_full_buffer=False)
+        threading.Thread(target=_listen, args=[heard], daemon=True).start()
         return self
 
     def __exit__(self, *details: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        signal.set_wakeup_fd(self._wakeup_before)
+        os.close(self._told)
 
     def _first_bad_step(self) -> int:
         unread, self._unread = self._unread, {}
@@ -93,3 +102,10 @@ class Watch:
             if time.monotonic() - self._interrupted_at > _SAME_KEYPRESS_S:
                 raise Stopped(number)
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
+
+
+def _listen(descriptor: int) -> None:
+    with os.fdopen(descriptor, "rb", buffering=0) as pipe:
+        while number := pipe.read(1):
+            if number[0] in STOP_SIGNALS:
+                pulse.stop_signal = pulse.stop_signal or number[0]

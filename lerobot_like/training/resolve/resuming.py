@@ -57,10 +57,11 @@ def find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: 
     output_dir = basics.output_dir
     if not basics.resume:
         return Start(), output_dir
-    named = None
+    named, is_last = None, config_path is not None and config_path.parts[-3:-2] == ("last",)
     if config_path and config_path.name == TRAIN_CONFIG_FILE and config_path.resolve().parent.name == POLICY_FOLDER:
         named = config_path.resolve().parents[1]
-        if not (named / STATE_FOLDER).is_dir():
+        is_last = is_last and named.parent.name == "checkpoints"  # Which stands for the newest whole one.
+        if not (is_last or (named / STATE_FOLDER).is_dir()):
             raise InputError(
                 f"{named} has no {STATE_FOLDER} to resume from. Use --policy.path to train on from its weights."
             )
@@ -70,7 +71,7 @@ def find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: 
         raise InputError("--resume needs a folder to go on in. Set --output_dir.")
     if named and not (basics.resume == "auto" and checkpoints_of(output_dir)):
         in_place = basics.resume == "auto" or named.parents[1] == output_dir.resolve()
-        if config_path and "last" in config_path.parts[-3:-2] and named.parent.name == "checkpoints":
+        if is_last:
             return Start(_newest(named.parents[1], may_start_anew=False), in_place), output_dir
         if damage := checksums.damage(named):
             raise InputError(f"{damage}. {_DAMAGED} Or use --resume=true --output_dir=RUN, to go on from an older one.")
