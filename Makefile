@@ -6,19 +6,28 @@ XLA_VENV ?= .venv-xla
 EXTRAS ?= all,dev
 LEROBOT_VENV ?= .venv-lerobot
 PYTHON312 ?= python3.12
+# Most of a test's time goes to starting processes, on one core.
+IN_PARALLEL := OMP_NUM_THREADS=1
+PARALLEL_FLAGS := --numprocesses=2 --dist=loadfile
+CORE_TESTS := act datasets ddp diffusion from_lerobot launch lerobot_commands online settings training
 
-.PHONY: quickstart test test-xla test-gpu benchmark benchmark-gpu lint format setup opengl
+.PHONY: quickstart test test-xla test-lowest test-gpu benchmark benchmark-gpu lint format setup setup-xla opengl
 
 quickstart: setup
 	$(BIN)/lerobot-like train --preset=quickstart --output_dir=outputs/quickstart --resume=auto
 
 test: setup
-	$(BIN)/pytest
+	$(IN_PARALLEL) $(BIN)/pytest $(PARALLEL_FLAGS)
 
-# torch_xla needs an older torch, and so an environment of its own.
-test-xla:
-	$(MAKE) setup VENV=$(XLA_VENV) EXTRAS=all,xla,dev
+# torch_xla needs an older torch, and so an environment of its own. It also holds the rest at their lowest versions.
+setup-xla:
+	$(MAKE) setup VENV=$(XLA_VENV) EXTRAS=all,xla,dev LOWEST=yes
+
+test-xla: setup-xla
 	$(XLA_VENV)/bin/pytest -m xla
+
+test-lowest: setup-xla
+	$(IN_PARALLEL) $(XLA_VENV)/bin/pytest $(PARALLEL_FLAGS) $(CORE_TESTS:%=tests/test_%.py)
 
 test-gpu: setup
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU here')"
@@ -62,5 +71,6 @@ $(INSTALLED): pyproject.toml
 		|| sh tools/apt-install $$($(PYTHON) -c "import sys; print('python%d.%d-venv' % sys.version_info[:2])")
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --editable ".[$(EXTRAS)]"
+	$(if $(LOWEST),$(BIN)/python tools/lowest-versions > $(VENV)/lowest.txt)
+	$(BIN)/pip install --editable ".[$(EXTRAS)]" $(if $(LOWEST),--constraint $(VENV)/lowest.txt)
 	touch $@

@@ -7,11 +7,17 @@
 #SBATCH --cpus-per-task=32
 #SBATCH --time=12:00:00
 #SBATCH --requeue
-#SBATCH --signal=TERM@120
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@120
 set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun --kill-on-bad-exit=1 torchrun \
     --nnodes="$SLURM_NNODES" --nproc_per_node=gpu \
     --rdzv_backend=c10d --rdzv_endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" --rdzv_id="$SLURM_JOB_ID" \
-    -m lerobot_like.scripts.train --resume=auto "$@"
+    -m lerobot_like.scripts.train --resume=auto "$@" &
+step=$!
+
+# SLURM requeues a job that it pre-empts, but not one that runs out of time. So, shortly before, save and ask for it.
+trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait "$step" || true; scontrol requeue "$SLURM_JOB_ID"' USR1
+wait "$step"

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.helpers import read_json, run_apart, toy_flags
+from tests.helpers import REPOSITORY, read_json, run_apart, toy_flags
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
 
@@ -54,3 +54,16 @@ def test_accelerates_config_files_are_honoured(toy_data, tmp_path, backend, prec
     info = read_json(tmp_path / "run.json")
     assert (info["backend"], info["world_size"], info["precision"]) == (backend, 2, precision)
     assert options.items() <= info["backend_options"].items()
+
+
+def test_training_and_evaluating_from_python(tmp_path):
+    printed = run_apart([sys.executable, REPOSITORY / "examples/from_python.py", "3"], cwd=tmp_path).stdout
+    returns = [float(number) for number in re.findall(r"^(?:average|by hand:) return (\S+)$", printed, re.MULTILINE)]
+    assert len(returns) == 2 and all(-2000 < each < 0 for each in returns)
+
+
+def test_training_on_ones_own_data_and_exporting(toy_data, tmp_path):
+    small = ["--steps=1", "--size", "32", "32", "--backbone_weights=null"]
+    run_apart([sys.executable, REPOSITORY / "examples/own_robot.py", toy_data, *small], cwd=tmp_path)
+    assert read_json(tmp_path / "outputs/own_robot_for_lerobot/config.json")["type"] == "act"
+    assert "held-out episode 3" in (tmp_path / "outputs/own_robot/report.html").read_text()

@@ -44,7 +44,7 @@ def acting(folder):
 def evaluation(folder, task):
     policy, before, after = load(folder)
     config, actions = make_env_config("aloha", task=task), []
-    env = make_env(config, n_envs=1, use_async_envs=False)["aloha"][0]
+    (env,) = [env for suite in make_env(config, n_envs=1, use_async_envs=False).values() for env in suite.values()]
     step = env.step
     env.step = lambda action: actions.append(action[0].tolist()) or step(action)
     around_env = make_env_pre_post_processors(env_cfg=config, policy_cfg=policy.config)

@@ -1,0 +1,30 @@
+"""Train and evaluate from Python, and then drive the policy by hand. It needs no extra.
+
+python examples/from_python.py [STEPS]
+"""
+
+import sys
+
+import torch
+
+from lerobot_like import evaluate, load_policy, make_env, train
+
+# Keyword arguments are the command's flags, and a group is a dict.
+run = train(
+    "outputs/from_python",
+    preset="tdmpc-pendulum",
+    steps=int(sys.argv[1]) if sys.argv[1:] else 6000,
+    eval_freq=0,
+)
+score = evaluate(run, run / "score", eval={"n_episodes": 2, "n_videos": 0})
+print(f"average return {score['overall']['avg_sum_reward']:.0f}")
+
+policy, env = load_policy(run), make_env("gym", task="Pendulum-v1")
+policy.reset()
+observation, _ = env.reset(seed=0)
+total, is_over = 0.0, False
+while not is_over:
+    action = policy.select_action({key: torch.from_numpy(value)[None] for key, value in observation.items()})
+    observation, reward, terminated, truncated, _ = env.step(action[0].numpy())
+    total, is_over = total + reward, terminated or truncated
+print(f"by hand: return {total:.0f}")
