@@ -5,6 +5,7 @@ It makes its own data and needs no network. With LEROBOT_PYTHON set, LeRobot's o
 """
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -33,8 +34,8 @@ RECIPES = {
     "fp32": [],
     "tf32": ["--precision=tf32"],
     "bf16": BF16,
-    "bf16, compiled, CUDA graphs": [*BF16, "--compile=true", "--cuda_graphs=true"],
     "bf16, pictures sent batch by batch": [*BF16, "--dataset.on_device=false"],
+    "bf16, compiled, CUDA graphs": [*BF16, "--compile=true", "--cuda_graphs=true"],  # Last, as it may take minutes.
 }
 TINY = {"dim_model": 16, "dim_feedforward": 16, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
 
@@ -98,10 +99,11 @@ def ours(folder, run, device, period, flags, timeout_s):
     return statistics.median(rates[2:]), busy_share(run / "profile/rank0.json")
 
 
-def lerobots(folder, device, period):
+def lerobots(folder, device, period, timeout_s):
     """With its defaults, which include TF32 and four workers."""
     side = Theirs(os.environ["LEROBOT_PYTHON"], device)
-    done = side.train(folder / "data", folder / "act", BATCH, folder / "lerobot", f"--log_freq={period}", stop_after=4)
+    given = folder / "data", folder / "act", BATCH, folder / "lerobot", f"--log_freq={period}"
+    done = side.train(*given, stop_after=4, timeout_s=timeout_s / 3)
     return 1 / statistics.median(map(float, re.findall(r"step_s:(\S+)", done.output)[1:])), None
 
 
@@ -128,14 +130,19 @@ def main():
             )
 
         show("Plain, eager, fp32", *plain)
+        rows = {
+            f"Ours, {name}": functools.partial(ours, folder, folder / str(index), device, period, flags)
+            for index, (name, flags) in enumerate(recipes.items())
+        }
         if "LEROBOT_PYTHON" in os.environ:
-            show("LeRobot", *lerobots(folder, device, period))
-        for index, (name, flags) in enumerate(recipes.items()):
+            rows = {"LeRobot": functools.partial(lerobots, folder, device, period), **rows}
+        failures = []
+        for name, measure in rows.items():
             try:
-                left_s = WHOLE_S - (time.monotonic() - started)
-                show(f"Ours, {name}", *ours(folder, folder / str(index), device, period, flags, left_s))
+                show(name, *measure(WHOLE_S - (time.monotonic() - started)))
             except subprocess.SubprocessError as error:
-                print(f"| Ours, {name} | Not measured: {type(error).__name__} | | |", flush=True)
+                failures.append(f"{name} was not measured: {error}")
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from lerobot_like import pulse
 from lerobot_like.errors import InputError, first_line
 
 PARTIAL_SUFFIX = ".partial"
@@ -152,7 +153,8 @@ def whole_folder(folder: Path, seal: str | None = None) -> Iterator[Path]:
 
 def remove_whole(folder: Path) -> None:
     """It loses its name first, so that a kill cannot leave half of it under that."""
-    shutil.rmtree(folder.rename(_partial_name(folder)), ignore_errors=True)
+    with pulse.patiently():
+        shutil.rmtree(folder.rename(_partial_name(folder)), ignore_errors=True)
 
 
 def whole_entries(folder: Path, pattern: str = "*") -> list[Path]:
@@ -176,6 +178,7 @@ def _sweep(parent: Path) -> None:
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with pulse.patiently():
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)

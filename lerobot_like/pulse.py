@@ -24,6 +24,7 @@ class Activity(NamedTuple):
     life: Life
 
 
+PATIENCE_S = 1800  # For how long one call may go without a beat of its own, before the time-out starts.
 _INTERRUPTED = "interrupted_activity"
 
 activity = Activity("setting up", Life.SHARED_WORK)
@@ -55,6 +56,22 @@ def doing(name: str, life: Life) -> Iterator[None]:
     finally:
         activity = before
         beat()
+
+
+@contextmanager
+def patiently() -> Iterator[None]:
+    """Beats on behalf of a call that may be slow without working, such as a disk's. For any thread or worker."""
+
+    def keep_beating() -> None:
+        while not has_ended.wait(0.1) and time.monotonic() < deadline:
+            beat()
+
+    has_ended, deadline = threading.Event(), time.monotonic() + PATIENCE_S
+    threading.Thread(target=keep_beating, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
 
 
 def interrupted_by(error: Exception) -> str:

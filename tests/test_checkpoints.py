@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lerobot_like import load_policy
+from lerobot_like.training import preparation
 from tests.helpers import (
     assert_same_bits,
     contents,
@@ -142,3 +143,19 @@ def test_the_steps_that_fp16_skips_are_counted(toy_data, tmp_path):
     together = train_toy(toy_data, tmp_path / "together", "--precision=fp16", "--steps=12", "--log_freq=12")
     skipped = sum(norm is None for _, norm in each)
     assert 0 < skipped < 12 and logged(together, "skipped_steps") == [(12, skipped)]
+
+
+def test_a_command_that_names_a_checkpoint_still_works_once_that_is_pruned(run):
+    named = f"--config_path={run}/checkpoints/000002/pretrained_model/train_config.json"
+    for steps in 8, 10:
+        assert run_here("train", "--resume=auto", named, "--keep_last=1", f"--steps={steps}") == 0
+    assert kept(run) == [10] and read_json(run / "run.json")["started_after_step"] == 8
+
+
+def test_a_run_that_is_overtaken_during_its_set_up_does_not_rewind_the_other(whole, run, monkeypatch, capsys):
+    late, set_up = (run / "checkpoints/000006").rename(run / "late"), preparation.policy_and_data
+    monkeypatch.setattr(
+        preparation, "policy_and_data", lambda *all: late.rename(run / "checkpoints/000006") and set_up(*all)
+    )
+    assert "another run has saved" in refusal(capsys, "train", "--resume=true", f"--output_dir={run}")
+    assert_same_bits(run, whole)

@@ -123,7 +123,7 @@ def test_barriers_and_collectives_on_each_kind_of_step(two, rank):
     assert calls[10] == {"all_reduce": 2}  # Every tenth step: whether any rank must stop.
     assert calls[3] == {"all_reduce": 3}  # And the third, which tells how slow the steps are. It also logs.
     assert calls[4] == calls[8] == {"all_reduce": 3}  # Save: that, and the metrics not yet logged.
-    assert calls[12]["barrier"] == 1  # The only one, after the last checkpoint is whole.
+    assert calls[12]["barrier"] == 2  # Once the checkpoint is whole: before the same step's evaluation, and at the end.
     assert calls[7] == {"all_reduce": 2, "all_gather_object": 1}  # Evaluate: that, and the episodes.
 
 

@@ -59,7 +59,7 @@ def test_the_tutorials_flags(aloha_data, tmp_path, monkeypatch, capsys):
     flags = ["--dataset.repo_id=team/cube", "--policy.type=act", "--job_name=cube", "--wandb.enable=false"]
     flags += ["--policy.repo_id=team/policy", "--policy.push_to_hub=false", "--env_eval_freq=1", "--resume=false"]
     flags += ["--dataset.video_backend=pyav", "--trackio.enable=false", "--trackio.project=x", "--steps=2"]
-    short = ["--env.episode_length=2", "--eval.n_episodes=1", "--eval.n_videos=0", "--eval.use_async_envs=false"]
+    short = ["--eval.max_episode_steps=2", "--eval.n_episodes=1", "--eval.n_videos=0", "--eval.use_async_envs=false"]
     assert run_here("train", *TINY, *ALOHA, *flags, *short, f"--output_dir={tmp_path}/run") == 0
     said = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
     assert said == ["--dataset.video_backend", "--trackio", "--eval.use_async_envs", "nothing"]
@@ -67,6 +67,7 @@ def test_the_tutorials_flags(aloha_data, tmp_path, monkeypatch, capsys):
     flags = [f"--policy.path={tmp_path}/run/checkpoints/last/pretrained_model", "--env.type=aloha", "--seed=7"]
     flags += ["--eval.batch_size=0", "--policy.use_amp=false", "--rename_map={}", "--job_name=again"]
     assert run_here("eval", *flags, *short, f"--output_dir={tmp_path}/score") == 0
+    assert read_json(tmp_path / "score/eval_info.json")["per_episode"][0]["length"] == 2
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,6 @@ def test_the_tutorials_flags(aloha_data, tmp_path, monkeypatch, capsys):
         ("--scheduler.type=diffuser --scheduler.name=linear", "--scheduler.type=linear"),
         ("--ema.type=constant --ema.decay=0.9", "--ema.decay=0.9"),
         ("--optimizer.type=adam", "--optimizer.weight_decay=0"),
-        ("--env.type=pusht --eval.max_episode_steps=9", "--env.type=pusht --env.episode_length=9"),
     ],
 )
 def test_a_flag_with_another_name_here(theirs, ours):
@@ -102,8 +102,21 @@ def test_a_train_config_is_a_recipe_that_uploads_nothing(saved, aloha_data, tmp_
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text())["lr"] == 2e-3
 
 
-@pytest.mark.parametrize(("kind", "data"), [("act", "v30-counter-video"), ("diffusion", "v30-counter-video")])
-def test_what_lerobot_itself_saves_is_read(lerobot_python, shared_data, tmp_path, kind, data):
+def test_a_published_recipe_leaves_its_authors_machine_behind(tmp_path):
+    theirs = NEW | {"parallelism": {"dp_shard": 4}, "job": {"target": "a10g"}, "wandb": {"enable": True}}
+    theirs |= {
+        "accelerator": {"gradient_accumulation": {"steps": 3}},
+        "dataset": {"repo_id": "a/b", "root": "/no/such"},
+    }
+    (tmp_path / "train_config.json").write_text(json.dumps(theirs))
+    (tmp_path / "model.safetensors").touch()
+    config = config_of(f"--config_path={tmp_path}/train_config.json")
+    assert (config.batch_size, config.micro_batch_size, config.dataset.repo_id) == (12, 4, "a/b")
+    assert not (config.dataset.root or config.wandb.enable or config.output_dir or config.policy.device)
+
+
+@pytest.mark.parametrize("kind", ["act", "diffusion", "tdmpc"])
+def test_what_lerobot_itself_saves_is_read(lerobot_python, tmp_path, kind):
     script = """
 import sys, draccus
 from lerobot.scripts.lerobot_train import TrainPipelineConfig
@@ -111,7 +124,7 @@ config = draccus.parse(TrainPipelineConfig, args=sys.argv[2:])
 config.validate()
 config.save_pretrained(sys.argv[1])
 """
-    flags = ["--dataset.repo_id=a/b", f"--dataset.root={shared_data}/lerobot-written/{data}", f"--policy.type={kind}"]
+    flags = ["--dataset.repo_id=a/b", f"--policy.type={kind}"]
     run_apart([lerobot_python, "-c", script, tmp_path, *flags, "--policy.repo_id=a/c", "--env.type=pusht", "--steps=7"])
     config = config_of(f"--config_path={tmp_path}/train_config.json")
     assert (config.steps, config.env.task, config.policy.push_to_hub) == (7, "PushT-v0", False)

@@ -32,12 +32,13 @@ def assert_same_with_gradients(quick, plain, inputs, parameters=((), ()), **boun
     torch.testing.assert_close(*results, **bounds)
 
 
-def test_mish():
+@pytest.mark.parametrize(("quick", "plain"), [(layers.Mish(), F.mish), (layers.ELU(), F.elu)])
+def test_an_activation(quick, plain):
     inputs = torch.cat([torch.linspace(-30, 30, 2001), torch.tensor([-1e4, -100, 50, 100, 1e4])])
-    assert_same_with_gradients(layers.Mish(), F.mish, inputs)
+    assert_same_with_gradients(quick, plain, inputs)
 
 
-@pytest.mark.parametrize(("batch", "size", "stride"), [(1, 5, 1), (9, 5, 1), (2, 3, 2), (9, 1, 1)])
+@pytest.mark.parametrize(("batch", "size", "stride"), [(1, 5, 1), (3, 5, 1), (9, 5, 1), (2, 3, 2), (9, 1, 1)])
 def test_a_wide_convolution(batch, size, stride):
     conv = layers.Conv1d(256, 272, size, stride=stride, padding=size // 2).double()
 
@@ -93,7 +94,9 @@ def test_a_loss_compiles_as_one_graph_once(kind, settings):
         policy, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
     )
     for steps_left in (99, 1, 3, 99), (2, 2, 99, 5), (1, 99, 99, 99):
-        compiled(random_batch(policy, steps_left))["loss"].backward()
+        (loss := compiled(batch := random_batch(policy, steps_left))["loss"]).backward()
+        if kind != "act":  # Which has dropout. Compiled, the layers are torch's own.
+            torch.testing.assert_close(loss, policy(batch)["loss"])
         with torch.no_grad():
             next(policy.parameters()).mul_(0.9)
     assert len(graphs) == 1

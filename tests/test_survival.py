@@ -204,7 +204,8 @@ def test_a_loader_worker_that_dies_or_freezes_ends_the_job(training, number, cau
     ],
 )
 def test_a_simulator_that_fails_ends_the_job_and_is_named(start, toy_data, tmp_path, fault, cause):
-    flags = [*STEADY, IMPATIENT, "--steps=3", *unruly(fault=fault, rank=1, step_s=0.5, mark=f"{tmp_path}/mark")]
+    flags = [*STEADY, IMPATIENT, "--steps=3", "--policy.dim_feedforward=100000"]  # Slow to write.
+    flags += [*unruly(fault=fault, rank=1, mark=f"{tmp_path}/mark")]
     job, ranks = start(command("train", *toy_flags(toy_data, tmp_path / "run", *flags)), (tmp_path / "mark").exists)
     errors = job.communicate(timeout=TIMEOUT_S + 2)[1]
     assert cause in errors and errors.count("error: rank") == 1 and "Traceback" not in errors
@@ -218,11 +219,12 @@ def test_a_rank_is_blamed_only_when_nobody_has_reason_to_keep_it_waiting():
     assert verdict({0: waiting, 1: stuck}, {0: 0, 1: 0}, limit_s=10) == "rank 1 stalled while training, in sleep"
 
 
-def test_a_download_that_outlasts_the_time_out_does_not_trip_it(hub, tmp_path):
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_download_that_outlasts_the_time_out_does_not_trip_it(hub, tmp_path, streaming):
     write_dataset(hub.root / "datasets/team/toy/main", [9])
     hub.delays[".mp4"] = 4
     flags = toy_flags(None, tmp_path / "run", "--dataset.repo_id=team/toy", "--steps=1", "--backend.timeout_s=3")
-    run_apart(command("train", *flags))
+    run_apart(command("train", *flags, f"--dataset.streaming={streaming}", "--batch_size=4"))
     assert any(".mp4" in path for path in hub.fetched)
 
 

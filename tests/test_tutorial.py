@@ -27,7 +27,9 @@ def test_the_tutorial_runs_as_written_and_every_launcher_gives_the_same_losses(t
     tutorial = blocks("examples/multi_gpu.md", "bash")
     done, runs = run_blocks(tutorial, tmp_path), tmp_path / RUNS
     assert re.search(r"yes  ddp on 2 processes \(cpu, cpu\) ends within", done[0].stdout)
-    assert [each.stderr for block, each in zip(tutorial, done, strict=True) if "torchrun" not in block and each.stderr] == []
+    assert [
+        each.stderr for block, each in zip(tutorial, done, strict=True) if "torchrun" not in block and each.stderr
+    ] == []
     expected = dict(logged(runs / "one", "loss")[:4])
     for name, world_size in {"two": 2, "torchrun": 2, "accelerate": 2, "micro": 1, "hosts": 2}.items():
         assert read_json(runs / name / "run.json")["world_size"] == world_size
@@ -49,7 +51,9 @@ def test_the_readmes_commands_run_at_reduced_size(aloha_data, tmp_path, monkeypa
     Path("MY_DATASET").symlink_to(aloha_data)
     small = [*TINY, "--steps=2", "--record.n_episodes=1"]
     quickstart = re.search(r"lerobot-like train .*", (REPOSITORY / "Makefile").read_text())[0]
-    lines = [line for block in blocks("README.md", "bash") for line in block.splitlines() if line.startswith("lerobot-like")]
+    lines = [
+        line for block in blocks("README.md", "bash") for line in block.splitlines() if line.startswith("lerobot-like")
+    ]
     assert len(lines) > 5
     for _, verb, *flags in (shlex.split(line, comments=True) for line in [quickstart, *lines]):
         if verb == "train":

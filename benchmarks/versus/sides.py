@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,11 +21,13 @@ class Run:
     output: str = ""
 
 
-def run(command, step_time=lambda line: None, stop_after=None, status=0, **variables):
+def run(command, step_time=lambda line: None, stop_after=None, status=0, timeout_s=3600, **variables):
     started, result = time.perf_counter(), Run()
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL, "text": True}
     process = subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True, **pipes)
+    limit = threading.Timer(timeout_s, os.killpg, [process.pid, signal.SIGKILL])
+    limit.start()
     try:
         for line in process.stdout:
             result.output += line
@@ -35,11 +38,12 @@ def run(command, step_time=lambda line: None, stop_after=None, status=0, **varia
                     break
         _, ending, usage = os.wait4(process.pid, 0)
     finally:
+        limit.cancel()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     result.seconds, result.peak_gb = time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9
     if len(result.steps) != stop_after and os.waitstatus_to_exitcode(ending) != status:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.output[-3000:]}")
+        raise subprocess.SubprocessError(f"{' '.join(map(str, command))} failed:\n{result.output[-3000:]}")
     return result
 
 

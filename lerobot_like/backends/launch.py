@@ -56,6 +56,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def spare_cores(n_local_processes: int) -> int:
+    """Of each one's share, beyond the one that it runs on."""
+    return max(0, usable_cores() // n_local_processes - 1)
+
+
 def rank_variables(n_processes: int) -> list[dict[str, str]]:
     """The environment that torchrun would give each process of a world on this host."""
     with socket.socket() as listener:

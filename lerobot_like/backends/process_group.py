@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import TypeVar
@@ -31,8 +32,12 @@ class GroupEnv(DeviceEnv):
     def hand_time_out_to(self, watchdog: Watchdog) -> None:
         if self.world_size > 1 and self._joined_here and "MASTER_PORT" in os.environ and self.backend != "xla":
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            watchdog.connect(dist.TCPStore(*address, is_master=False, timeout=_FOR_EVER))
+            watchdog.connect(
+                dist.TCPStore(*address, is_master=False, timeout=_FOR_EVER), self.broadcast(uuid.uuid4().hex)
+            )
             getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(_FOR_EVER)  # By torch's version.
+        elif self.world_size > 1:
+            watchdog.excuse_waits()
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         return self._reduce(values, dist.ReduceOp.SUM) / self.world_size

@@ -54,14 +54,18 @@ class Watchdog:
         self._timeout_s, self._tick_s = timeout_s, min(0.5, timeout_s / 40)
         self._world = launch.launched_world() or launch.World()
         self._reports = {self._world.rank: Report(0, 0.0, "", may_wait=False)}
-        self._ranks = [self._world.rank]
+        self._ranks, self._judges_waits = [self._world.rank], True
         self._has_ended = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def connect(self, store: Any) -> None:
-        """`store` is torch's, on a connection of its own."""
+    def connect(self, store: Any, attempt: str) -> None:
+        """`store` is torch's, on a connection of its own. It may outlast a restart, so `attempt` names this one."""
         self._ranks = list(range(self._world.size))
-        self._start(self._exchange, store)
+        self._start(self._exchange, store, attempt)
+
+    def excuse_waits(self) -> None:
+        """For ranks that cannot hear from each other, and so leave waits to their collectives' own time-out."""
+        self._judges_waits = False
 
     def __enter__(self) -> Self:
         self._start(self._watch)
@@ -80,7 +84,7 @@ class Watchdog:
         self._threads[-1].start()
 
     def _watch(self) -> None:
-        me, idle_s = self._world.rank, 0.0
+        me, idle_s, unbeaten_s = self._world.rank, 0.0, 0.0
         silences: dict[int, float] = {}
         counts: dict[int, int] = {}
         clock, beat, work = time.monotonic(), pulse.latest_beat(), _work_done()
@@ -89,10 +93,14 @@ class Watchdog:
             clock, beat, work = time.monotonic(), pulse.latest_beat(), _work_done()
             passed = min(clock - before[0], 2 * self._tick_s)  # Time that the whole job spent suspended does not count.
             name, life = pulse.activity
-            is_working = life in (Life.WORK, Life.SHARED_WORK) and work - before[2] > _WORKING * passed
-            idle_s = 0.0 if beat != before[1] or is_working or life is Life.ALWAYS else idle_s + passed
-            whereabouts = _whereabouts() if idle_s > self._timeout_s / 2 else ("", False)
             may_wait = life in (Life.SHARED, Life.SHARED_WORK)
+            unbeaten_s = 0.0 if beat != before[1] else unbeaten_s + passed
+            is_working = life in (Life.WORK, Life.SHARED_WORK) and work - before[2] > _WORKING * passed
+            is_excused = life is Life.ALWAYS or (may_wait and not self._judges_waits)
+            # Work alone does not count for ever, since a hung GPU keeps a processor spinning.
+            is_alive = not unbeaten_s or is_excused or (is_working and unbeaten_s < pulse.PATIENCE_S)
+            idle_s = 0.0 if is_alive else idle_s + passed
+            whereabouts = _whereabouts() if idle_s > self._timeout_s / 2 else ("", False)
             self._reports[me] = Report(counts.get(me, 0) + 1, idle_s, name, may_wait, *whereabouts, pulse.stop_signal)
             reports = dict(self._reports)
             for rank in self._ranks:
@@ -102,9 +110,9 @@ class Watchdog:
             if found := verdict(reports, silences, self._timeout_s - 6 * self._tick_s):
                 self._end(found, [rank for rank in self._ranks if silences[rank] < self._timeout_s / 2])
 
-    def _exchange(self, store: Any) -> None:
+    def _exchange(self, store: Any, attempt: str) -> None:
         """Apart from `_watch`, since a frozen store blocks whoever asks it."""
-        keys = [f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{rank}" for rank in self._ranks]
+        keys = [f"watchdog/{attempt}/{rank}" for rank in self._ranks]
         me, present = self._world.rank, set[str]()
         try:
             while not self._has_ended.wait(self._tick_s):

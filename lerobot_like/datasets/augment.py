@@ -10,6 +10,7 @@ from torch import Tensor
 from lerobot_like.datasets.config import ImageTransformsConfig
 
 N_DRAWS = 7
+_LEVELS_AT_ONCE = 2**24
 # Luminance, and two axes of colour at right angles to it.
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
@@ -33,6 +34,15 @@ def plan(draws: np.ndarray, config: ImageTransformsConfig) -> Tensor:
 
 def apply(pictures: Tensor, plans: Tensor, crops: bool) -> Tensor:
     """`pictures` are (batch, ..., 3, height, width) uint8, on any device. The result is laid out as they are."""
+    varied = torch.empty_like(pictures)
+    # On a CPU one sample stays in cache. Elsewhere a few keep the device busy, and their floats small.
+    size = 1 if pictures.is_cpu else max(1, _LEVELS_AT_ONCE // pictures[0].numel())
+    for start in range(0, len(pictures), size):
+        varied[start : start + size] = _vary(pictures[start : start + size], plans[start : start + size], crops)
+    return varied
+
+
+def _vary(pictures: Tensor, plans: Tensor, crops: bool) -> Tensor:
     frames = pictures.reshape(len(pictures), -1, *pictures.shape[-2:]).float()  # The moments side by side.
     if crops:
         grid = F.affine_grid(plans[:, :2], list(frames.shape), align_corners=False)
@@ -40,12 +50,4 @@ def apply(pictures: Tensor, plans: Tensor, crops: bool) -> Tensor:
     frames = frames.unflatten(1, (-1, 3))
     level = (frames[:, 0].mean((2, 3)) * plans[:, 5]).sum(1)
     frames = torch.einsum("boc,bmchw->bmohw", plans[:, 2:5], frames) + level[:, None, None, None, None]
-    return torch.empty_like(pictures).copy_(frames.round_().clamp_(0, 255).reshape(pictures.shape))
-
-
-def apply_singly(pictures: Tensor, plans: Tensor, crops: bool) -> Tensor:
-    """For a CPU, where one sample stays in cache and a batch does not."""
-    varied = torch.empty_like(pictures)
-    for index in range(len(pictures)):
-        varied[index] = apply(pictures[index, None], plans[index, None], crops)[0]
-    return varied
+    return frames.round_().clamp_(0, 255).reshape(pictures.shape)

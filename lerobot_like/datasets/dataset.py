@@ -118,11 +118,13 @@ class Dataset(Rows, torch.utils.data.Dataset):
         batch = self.read(np.array([index % len(self)]), dict.fromkeys(self.keys))
         return {key: values[0].contiguous() for key, values in batch.items()}
 
-    def fill_cache(self, keys: Iterable[str], part: int = 0, parts: int = 1) -> None:
+    def caches(self, keys: Iterable[str]) -> list[CachedFrames]:
         cameras = [self._camera(key) for key in keys if key in self.source.camera_keys]
-        for frames in cameras:
-            if isinstance(frames, CachedFrames):
-                frames.fill(part, parts)
+        return [frames for frames in cameras if isinstance(frames, CachedFrames)]
+
+    def fill_cache(self, keys: Iterable[str], part: int = 0, parts: int = 1) -> None:
+        for frames in self.caches(keys):
+            frames.fill(part, parts)
 
     def stats(self, keys: Iterable[str], use_imagenet_stats: bool) -> Stats:
         """Computed from the chosen episodes, so they cannot be stale or missing."""

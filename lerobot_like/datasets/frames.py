@@ -1,6 +1,10 @@
 """One camera's pictures by row: decoded on demand, or kept in a memory-mapped file that a host shares."""
 
+import mmap
+import multiprocessing
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -51,10 +55,13 @@ class CachedFrames(Frames):
         self._file: Any = None
         cache_folder.make_room(self.path, self.n_bytes + len(episodes), source.config.cache_limit_gb * 1e9)
         self._open()
+        self._was_whole = self._whole.all()
+        self._helpers: list[Any] = []
+        self._taken = mmap.mmap(-1, len(episodes))  # Shared with the helpers.
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker maps the file again; pickling the map would copy every picture.
-        return {**self.__dict__, "_file": None, "_pictures": None, "_whole": None}
+        return {**self.__dict__, "_file": None, "_pictures": None, "_whole": None, "_taken": None, "_helpers": []}
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         if self._file is None:
@@ -65,13 +72,41 @@ class CachedFrames(Frames):
 
     def fill(self, part: int = 0, parts: int = 1) -> None:
         """Decode all that is missing. Of `parts` processes that do so together, each starts on its own part."""
-        slots = sorted(np.flatnonzero(self._whole == 0).tolist(), key=lambda slot: ((slot - part) % parts, slot))
-        verb = "caching" if slots else "reusing"
+        verb = "reusing" if self._was_whole else "caching"
         console.say(f"{verb} {self._key} ({self.n_bytes / 1e9:.2f} GB) in {self.path.parent}")
+        slots = self._missing(part, parts)
         with console.Progress("caching frames", len(slots), "episodes") as progress:
             for slot in slots:
-                self._ensure(slot)
+                self._take(slot)
                 progress.advance()
+            for helper in self._helpers:
+                helper.join()
+            self._helpers = []
+            for slot in slots:  # Whatever a helper failed at fails here too, where it is reported.
+                self._ensure(slot)
+
+    def start_helpers(self, count: int, part: int, parts: int, prepare: Callable[[], None]) -> None:
+        """Processes that begin the filling now, while this one does something else."""
+
+        def help_out() -> None:
+            prepare()
+            with suppress(Exception), console.muted():
+                for slot in self._missing(part, parts):
+                    self._take(slot)
+            os._exit(0)
+
+        context = multiprocessing.get_context("fork")
+        for _ in range(min(count, len(self._missing(part, parts)))):
+            self._helpers.append(context.Process(target=help_out, daemon=True))
+            self._helpers[-1].start()
+
+    def _missing(self, part: int, parts: int) -> list[int]:
+        return sorted(np.flatnonzero(self._whole == 0).tolist(), key=lambda slot: ((slot - part) % parts, slot))
+
+    def _take(self, slot: int) -> None:
+        if not self._taken[slot]:  # Two may both take it, which wastes only time.
+            self._taken[slot] = 1
+            self._ensure(slot)
 
     def _open(self) -> None:
         self._file = cache_folder.claim(self.path, self.n_bytes + len(self._episodes))
@@ -85,7 +120,7 @@ class CachedFrames(Frames):
         start, stop = self._starts[slot : slot + 2].tolist()
         for row, picture in enumerate(self._source.frames(self._key, self._episodes[slot], range(stop - start)), start):
             self._write(picture.tobytes(), row * picture.nbytes)
-        with pulse.doing("flushing the frame cache", pulse.Life.ALWAYS):
+        with pulse.patiently():
             os.fsync(self._file.fileno())
         self._write(b"\1", self.n_bytes + slot)
 

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -65,7 +65,8 @@ class Store(abc.ABC):
         """Turns a library's complaint about `file` into ours."""
         try:
             pulse.beat()
-            yield
+            with pulse.patiently() if self.is_remote else nullcontext():
+                yield
         except (InputError, MemoryError):
             raise
         except Exception as error:  # Each decoder and each file system has kinds of its own.
@@ -130,8 +131,9 @@ class Bucket(_Listed):
     def __init__(self, url: str) -> None:
         self.name, self._connection = url.rstrip("/"), Memo(1)
         try:
-            system, root = self._connect()
-            listing = system.find(root, detail=True)
+            with pulse.patiently():
+                system, root = self._connect()
+                listing = system.find(root, detail=True)
         except Exception as error:
             fix = 'Run: pip install "lerobot_like[s3]"' if "s3fs" in str(error) else "Check the URL and the credentials"
             raise InputError(f"cannot list {url}: {first_line(error)}. {fix}.") from error

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 _LEVELS = 2**16  # Of a dropout mask's random numbers.
 _WIDE = 256 * 256  # Inputs x outputs. Below it, a matrix product gains less than its copies cost.
-_FEW_ROWS, _BLOCK = 16, 16
+_MANY_ROWS, _BLOCK = 32, 8
 
 
 def is_eager_on_cpu(values: Tensor) -> bool:
@@ -56,11 +56,13 @@ class Conv1d(nn.Conv1d):
         (size,), (stride,), padding = self.kernel_size, self.stride, int(self.padding[0])
         windows = F.pad(input, (padding, padding)).unfold(2, size, stride).transpose(1, 2).flatten(2)
         rows, weight = windows.flatten(0, 1), self.weight.flatten(1)
-        if len(rows) > _FEW_ROWS or len(weight) % _BLOCK or self.bias is None:
+        if len(rows) > _MANY_ROWS or len(weight) % _BLOCK or self.bias is None:
             return F.linear(windows, weight, self.bias).mT.contiguous()
-        # Reading the weights is then all the work. One large product would first copy them, and small ones do not.
-        blocks = rows.expand(len(weight) // _BLOCK, -1, -1) @ weight.unflatten(0, (-1, _BLOCK)).mT
-        return (blocks.transpose(0, 1).reshape(*windows.shape[:2], -1) + self.bias).mT.contiguous()
+        if len(rows) > _BLOCK:
+            product = weight @ rows.mT
+        else:  # Reading the weights is then all the work. One large product would first copy them; small ones do not.
+            product = torch.bmm(weight.unflatten(0, (-1, _BLOCK)), rows.mT.expand(len(weight) // _BLOCK, -1, -1))
+        return product.view(len(weight), len(input), -1).transpose(0, 1) + self.bias[:, None]
 
 
 class Mish(nn.Mish):
@@ -85,3 +87,22 @@ class _QuickMish(torch.autograd.Function):
         d = grown.add_(product).add_(2)
         # 1 - 2 / d + 4x exp(x) (1 + exp(x)) / d^2
         return x.mul_(product).div_(d).sub_(0.5).div_(d).mul_(4).add_(1).mul_(gradient)
+
+
+class ELU(nn.ELU):
+    def forward(self, input: Tensor) -> Tensor:
+        return _QuickElu.apply(input) if is_eager_on_cpu(input) and input.dtype == torch.float32 else F.elu(input)
+
+
+class _QuickElu(torch.autograd.Function):
+    """exp(x) - 1 is several times quicker than expm1(x), and within 1e-7 of it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        below = x.clamp(max=0).exp_().sub_(1)
+        ctx.save_for_backward(result := torch.maximum(x, below, out=below))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, *ctx.saved_tensors)

@@ -1,8 +1,11 @@
 """What all commands share: help, starting processes, and turning errors into exit statuses."""
 
 import contextlib
+import ctypes
 import faulthandler
+import gc
 import os
+import platform
 import signal
 import sys
 from collections.abc import Callable
@@ -28,6 +31,7 @@ SOURCES_WITH_PRESET = {
 }
 
 PRINTING = {"--print_config": "Print every setting as YAML, with the recipe filled in, and do nothing else."}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Job(NamedTuple):
@@ -91,8 +95,18 @@ def _set_process_up() -> None:
     if not faulthandler.is_enabled():
         faulthandler.enable(file=2, all_threads=False)  # A crash in a simulator's C code would otherwise say nothing.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # It has a stack trace for each connection that closes.
+    _tune_memory()
+
+
+def _tune_memory() -> None:
+    gc.set_threshold(10_000, 10, 100)  # At Python's defaults, a fifth of the start goes to searching torch for cycles.
+    # A fresh page costs a fault, and those take a tenth of a step on a CPU. So large tensors get huge pages, and
+    # the memory of smaller ones is kept for the next.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Or a tenth of a large CPU step goes to page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**23)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

@@ -22,9 +22,9 @@ def report(error: Exception) -> int:
     if isinstance(error, InputError | RunError):
         launch.report_once(f"{who}: {error}" if world.rank else str(error), world.local_rank)
         return 2 if isinstance(error, InputError) else 1
-    if world.size > 1 and (
-        _LOST_RANK.search(str(error)) or type(error).__name__ in ("DistNetworkError", "DistStoreError")
-    ):
+    is_from_torch = isinstance(error, RuntimeError)  # A simulator's own lost connection is an OSError.
+    has_lost_a_rank = _LOST_RANK.search(str(error)) or type(error).__name__ in ("DistNetworkError", "DistStoreError")
+    if world.size > 1 and is_from_torch and has_lost_a_rank:
         # The rank at fault, or its launcher, has the better message, and ends this process first.
         lost = f"{who} lost the other ranks while {pulse.interrupted_by(error)}"
         message = f"{lost}: {first_line(error)[:200]}. Their logs say why."

@@ -46,9 +46,9 @@ def _call(verb: str, output_dir: Place, flags: dict[str, Any]) -> Path:
         if job.n_processes == 1 or launch.launched_world():
             job.work()
         elif status := launch.run_ranks(["-m", module.__name__, *arguments], job.n_processes):
-            raise (InputError if status == 2 else RunError)(
-                f"`{verb}` ended with status {status}; see its message above."
-            )
+            if status > 128:
+                raise SystemExit(status)
+            raise (InputError if status == 2 else RunError)(f"`{verb}` ended with status {status}, as it has said.")
     except Stopped as stop:
         raise SystemExit(stop.exit_status) from None
     return user_path(output_dir)
@@ -59,5 +59,15 @@ def _arguments(flags: Mapping[str, Any], prefix: str) -> Iterator[str]:
         if isinstance(value, Mapping) and value and not any("." in key for key in value):
             yield from _arguments(value, f"{prefix}{name}.")
         else:
-            text = os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=os.fspath)
+            text = os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value, default=_plain)
             yield f"--{prefix}{name}={text}"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's and torch's.
+        return value.tolist()
+    if isinstance(value, range | set):
+        return sorted(value)
+    raise InputError(f"{value!r} cannot be a flag's value. Give numbers, text, paths, lists and dicts.")

@@ -49,8 +49,8 @@ def assemble(draw: Draw, mine: slice, policy: PolicyConfig, generator: np.random
 def count_workers(config: TrainConfig, devices: DeviceEnv) -> int:
     if config.num_workers is not None:
         return config.num_workers
-    spare_cores = launch.usable_cores() // devices.local_world_size - 1
-    return 0 if devices.device.type == "cpu" else max(0, min(_MOST_DEFAULT_WORKERS, spare_cores))
+    spare_cores = launch.spare_cores(devices.local_world_size)
+    return 0 if devices.device.type == "cpu" else min(_MOST_DEFAULT_WORKERS, spare_cores)
 
 
 class Batches:
@@ -78,12 +78,12 @@ class Batches:
                 if self._leaves_augmentation:
                     batch[plan_key(key)] = plans
                 else:
-                    batch[key] = augment.apply_singly(batch[key], plans, transforms.crop > 0)
+                    batch[key] = augment.apply(batch[key], plans, transforms.crop > 0)
         return batch
 
     def stream(self, steps: range, devices: DeviceEnv) -> Generator[Batch, None, None]:
         """The batches of `steps` in order, made ahead by workers if there are any. Close it after use."""
-        stage = DeviceStage(self._dataset, self._config, devices)
+        stage = DeviceStage(self._dataset, self._config, devices, len(steps))
         self._leaves_augmentation = stage.augments
         if stage.pictures and self._dataset:
             self._dataset = RowsForPictures(self._dataset)
@@ -109,7 +109,9 @@ class Batches:
                     raise batch
                 yield finish(batch)
         finally:
-            batches._shutdown_workers()  # They would ignore the SIGTERM that Python sends them at exit.
+            batches._shutdown_workers()
+            for worker in batches._workers:  # One that is stuck ignores the SIGTERM that Python sends it at exit.
+                worker.kill()
 
     def _draw(self, step: int) -> Draw:
         assert self._dataset is not None

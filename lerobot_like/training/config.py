@@ -83,6 +83,7 @@ class EvalConfig:
         at_least=0,
         at_most=MAX_SEED,
     )
+    max_episode_steps: int | None = setting(None, "End each episode after so many steps, at the latest.", at_least=1)
     seen_seeds: list[tuple[int, int]] = setting(
         [], "First and last seeds of the episodes trained on. Filled in for you."
     )

@@ -1,9 +1,16 @@
 """Opening a run's dataset, and fitting the policy to it and to the environment."""
 
 import dataclasses
+import math
+import os
+import signal
+import sys
 from pathlib import Path
 
+import torch
+
 from lerobot_like import console
+from lerobot_like.backends import launch
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.datasets.config import DatasetConfig
 from lerobot_like.datasets.dataset import Dataset
@@ -16,6 +23,7 @@ from lerobot_like.training.config import ONLINE_SEEDS, TrainConfig
 from lerobot_like.training.recording import Recording, find_or_record, read_recording
 
 Data = tuple[Dataset | Stream, Dataset | None]  # To train on, and held out.
+_MOST_HELPERS = 8
 
 
 def open_given(config: TrainConfig) -> Data:
@@ -48,6 +56,25 @@ def fit_policy(config: TrainConfig, dataset: Dataset | Stream | None) -> None:
         checks.check_fits_env(config.policy, config.env)
     if config.is_online:
         config.eval.seen_seeds = sorted({*config.eval.seen_seeds, (ONLINE_SEEDS[0], ONLINE_SEEDS[-1])})
+
+
+def start_caching(config: TrainConfig, dataset: Dataset | Stream | None, devices: DeviceEnv) -> None:
+    """On this rank's spare cores, while it builds the policy."""
+    if (
+        isinstance(dataset, Dataset)
+        and sys.platform == "linux"
+        and (caches := dataset.caches(config.policy.input_features))
+    ):
+        n_helpers = math.ceil(min(_MOST_HELPERS, launch.spare_cores(devices.local_world_size)) / len(caches))
+        for frames in caches:
+            frames.start_helpers(n_helpers, devices.local_rank, devices.local_world_size, _prepare_helper)
+
+
+def _prepare_helper() -> None:
+    launch.exit_with_parent(os.getppid())
+    torch.set_num_threads(1)  # The parent's threads are not here.
+    for number in launch.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def check_dataset(config: TrainConfig, dataset: Dataset | Stream, held_out: Dataset | None) -> None:

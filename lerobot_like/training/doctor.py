@@ -39,6 +39,8 @@ _EXTRAS = {
     "s3": ("datasets in S3", ["s3fs"]),
     "wandb": ("--wandb.enable", ["wandb"]),
 }
+# Modules that can be installed and still not load, with the fix.
+_FRAGILE = {"cv2": "Run: sudo apt-get install libgl1 libglib2.0-0", "torch_xla": "It needs torch 2.9"}
 _STEPS, _SAME_WEIGHTS = 6, 1e-5
 # Plain SGD, since clipping and Adam would both hide a gradient of the wrong scale.
 _TRIAL = (
@@ -62,8 +64,11 @@ def findings() -> Iterator[tuple[bool, str]]:
     for extra, (purpose, modules) in _EXTRAS.items():
         if not all(map(importlib.util.find_spec, modules)):
             yield False, f"{extra}, for {purpose}. {install_command(extra)}"
-        elif "cv2" in modules and subprocess.run([sys.executable, "-c", "import cv2"], capture_output=True).returncode:
-            yield False, f"{extra}: OpenCV does not load. Run: sudo apt-get install libgl1 libglib2.0-0"
+        elif (
+            modules[-1] in _FRAGILE
+            and subprocess.run([sys.executable, "-c", f"import {modules[-1]}"], capture_output=True).returncode
+        ):
+            yield False, f"{extra}: {modules[-1]} cannot be imported. {_FRAGILE[modules[-1]]}"
         else:
             yield True, f"{extra} ({modules[0]} {_version(modules[0])}), for {purpose}"
     if importlib.util.find_spec("mujoco"):
@@ -86,6 +91,9 @@ def trial(config: DoctorConfig) -> str:
     asked = [f"--backend.{name}={value}" for name, value in to_dict(config.backend).items() if value is not None]
     asked += [f"--num_processes={config.num_processes}", *["--backend.sync_every=1"] * (backend == "local_sgd")]
     what = f"{backend} on {config.num_processes} process" + "es" * (config.num_processes > 1)
+    if 0 < torch.cuda.device_count() < config.num_processes:
+        console.warn(f"there are GPUs for only {torch.cuda.device_count()} processes, so the trial is on the CPU.")
+        asked.append("--policy.device=cpu")
     console.say(f"\ntraining for {_STEPS} steps with {what}, and then on one CPU process")
     with tempfile.TemporaryDirectory() as name:
         folder, batch = Path(name), f"--batch_size={(128 if backend == 'xla' else 8) * config.num_processes}"

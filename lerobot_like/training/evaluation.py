@@ -13,14 +13,16 @@ from typing import Any
 import torch
 
 from lerobot_like import console, files, pulse
-from lerobot_like.backends.device_env import DeviceEnv
+from lerobot_like.backends.device_env import DeviceEnv, set_arithmetic
+from lerobot_like.backends.factory import watched_devices
 from lerobot_like.envs import EnvConfig
 from lerobot_like.policies.policy import Policy
+from lerobot_like.policies.storage import restore_policy
 from lerobot_like.settings import to_dict
 from lerobot_like.training.checks import count_videos
-from lerobot_like.training.config import EvalConfig
+from lerobot_like.training.config import EvalConfig, ScoreConfig
 from lerobot_like.training.rollout import CutShort, EpisodeResult, roll_out
-from lerobot_like.training.run_folder import EVAL_FILE
+from lerobot_like.training.run_folder import EVAL_FILE, choose_output_dir
 
 _FORMAT_VERSION = 1
 _Z_95 = statistics.NormalDist().inv_cdf(0.975)
@@ -85,7 +87,7 @@ class Evaluator:
 
     def __init__(self, env: EnvConfig, config: EvalConfig, devices: DeviceEnv) -> None:
         self._env, self._devices = env, devices
-        self._seeds = config.seeds()
+        self._seeds, self._n_steps = config.seeds(), min(env.time_limit, config.max_episode_steps or env.time_limit)
         self._filmed = self._seeds[: count_videos(config, env)]
         console.say(f"evaluation: {env.task}, seeds {self._seeds[0]} to {self._seeds[-1]}")
         size = config.batch_size
@@ -100,12 +102,24 @@ class Evaluator:
         progress = console.Progress("evaluating", len(self._my_batches), "batches")
         with pulse.doing("evaluating", pulse.Life.WORK), repeatable_kernels(), progress, suppress(CutShort):
             for seeds in self._my_batches:
-                mine += roll_out(policy, self._devices, self._simulators, seeds, self._filmed)
+                mine += roll_out(policy, self._devices, self._simulators, seeds, self._filmed, self._n_steps)
                 progress.advance()
         episodes = self._devices.collect(mine)
         if len(episodes) < len(self._seeds):
             return None
         return Score(self._env, sorted(episodes, key=lambda episode: episode.seed), time.perf_counter() - started)
+
+
+def evaluate(config: ScoreConfig, env: EnvConfig, policy_folder: Path) -> None:
+    """The `eval` command, on every rank."""
+    set_arithmetic(tf32=False, deterministic=False)
+    with watched_devices(config.backend, config.policy.device) as devices:
+        folder = devices.on_main(lambda: choose_output_dir(config.output_dir, "eval", env.task, (EVAL_FILE, "videos")))
+        env.check_machine(devices.gpu)
+        score = Evaluator(env, config.eval, devices).score(restore_policy(config.policy, policy_folder))
+        assert score is not None  # Only training defers a stop.
+        devices.on_main(lambda: score.write(folder))
+        console.say(f"{score.summary()}; see {folder}")
 
 
 def _mean_with_interval(name: str, values: list[float]) -> dict[str, Any]:

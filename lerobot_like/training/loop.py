@@ -44,6 +44,7 @@ def run_steps(
                     tracker.save(step, meter.totals())
             if config.evaluates_at(step) and not stop_signal:
                 with meter.paused():
+                    tracker.finish_saving(step)
                     if score := evaluate():
                         tracker.log_score(step, score)
                     else:  # A signal has cut it short.

@@ -25,16 +25,16 @@ class Meter:
         self._names: list[str] = []
         self._scalars: list[torch.Tensor] = []  # Each step's scalars in turn, still on the device.
         self._waits: list[float] = []
-        self._since, self._steps_timed = time.perf_counter(), 0
+        self._since, self._steps_timed, self._paused_s = 0.0, 0, 0.0
 
     def timing(self, batches: Iterable[T]) -> Iterator[T]:
         """Pass `batches` on, and note how long each was waited for."""
-        asked = time.perf_counter()
+        self._since = asked = self._clock()
         for batch in batches:
             if self._enabled:
-                self._waits.append(time.perf_counter() - asked)
+                self._waits.append(self._clock() - asked)
             yield batch
-            asked = time.perf_counter()
+            asked = self._clock()
 
     def add(self, metrics: Batch) -> None:
         if self._enabled:
@@ -62,7 +62,7 @@ class Meter:
         means = {name: total / count if count else None for name, (total, count) in self.totals().items()}
         if self._may_skip:
             means["skipped_steps"] = int(self._totals["data_wait_s"][1] - self._totals["grad_norm"][1])
-        now = time.perf_counter()
+        now = self._clock()
         means["samples_per_s"] = self._steps_timed * self._batch_size / (now - self._since)
         self._totals, self._since, self._steps_timed = {}, now, 0
         return means
@@ -72,4 +72,7 @@ class Meter:
         """Keeps saves and evaluations out of the throughput."""
         started = time.perf_counter()
         yield
-        self._since += time.perf_counter() - started
+        self._paused_s += time.perf_counter() - started
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._paused_s

@@ -23,12 +23,12 @@ def plan_key(key: str) -> str:
 
 
 class DeviceStage:
-    def __init__(self, dataset: Rows | None, config: TrainConfig, devices: DeviceEnv) -> None:
+    def __init__(self, dataset: Rows | None, config: TrainConfig, devices: DeviceEnv, n_steps: int) -> None:
         self._devices, self._crops = devices, config.dataset.image_transforms.crop > 0
         self._cameras = camera_keys(config.policy.input_features)
         self.augments = devices.gpu is not None or bool(config.dataset.on_device)
         self.pictures: Batch = {}  # All of the dataset's. Batches then name them by row.
-        if isinstance(dataset, Dataset) and self._cameras and self._should_hold(dataset, config):
+        if isinstance(dataset, Dataset) and self._cameras and self._should_hold(dataset, config, n_steps):
             self.pictures = {key: self._upload(dataset, key) for key in self._cameras}
 
     def finish(self, batch: Batch) -> Batch:
@@ -42,9 +42,10 @@ class DeviceStage:
                 batch[key] = augment.apply(batch[key], batch.pop(plan_key(key)), self._crops)
         return batch
 
-    def _should_hold(self, dataset: Dataset, config: TrainConfig) -> bool:
+    def _should_hold(self, dataset: Dataset, config: TrainConfig, n_steps: int) -> bool:
         asked = config.dataset.on_device
-        if self._devices.gpu is None or asked is False or config.is_online:
+        would_pay = n_steps * config.batch_size >= len(dataset) * self._devices.world_size and not config.is_online
+        if self._devices.gpu is None or asked is False or not (asked or would_pay):
             return bool(asked)
         size = len(dataset) * sum(math.prod(dataset.features[key].shape) for key in self._cameras)
         free, _ = torch.cuda.mem_get_info(self._devices.device)

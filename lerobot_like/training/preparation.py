@@ -24,12 +24,14 @@ def policy_and_data(
 ) -> tuple[Policy, Dataset | Stream | None, Dataset | None, Experience | None]:
     dataset, held_out = data.open_given(config) if config.dataset.is_given else (None, None)
     data.fit_policy(config, dataset)
+    data.start_caching(config, dataset, devices)
     takes_stats = not start.checkpoint and not (config.keep_stats or (config.policy.path and not config.has_dataset))
     if takes_stats:
         config.policy.normalization_eps = None
     policy = _initial_policy(config, start, takes_stats)  # Before a recording, which takes minutes, since it can fail.
     if dataset is None and config.has_dataset:
         dataset, held_out = data.open_recorded(config, devices)
+        data.start_caching(config, dataset, devices)
 
     experience = Experience(config, devices) if config.is_online else None
     stats = None

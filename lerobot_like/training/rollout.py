@@ -119,11 +119,11 @@ class _KeptEpisode(_Episode):
 
 
 def roll_out(
-    policy: Policy, devices: DeviceEnv, simulators: list[Simulator], seeds: range, filmed: range
+    policy: Policy, devices: DeviceEnv, simulators: list[Simulator], seeds: range, filmed: range, n_steps: int
 ) -> list[EpisodeResult]:
     episodes = [_Episode(simulator, seed, seed in filmed) for simulator, seed in zip(simulators, seeds, strict=False)]
     policy.reset(seeds)
-    for step in range(simulators[0].config.time_limit):
+    for step in range(n_steps):
         if pulse.stop_signal and not devices.is_in_lockstep:
             raise CutShort
         if not _advance(episodes, step, _choose(policy, devices, episodes)):

@@ -14,6 +14,8 @@ from lerobot_like import console, files, pulse
 from lerobot_like.backends.device_env import DeviceEnv
 from lerobot_like.backends.updater import Updater
 from lerobot_like.errors import InputError
+from lerobot_like.policies.locate import checkpoints_of
+from lerobot_like.settings import to_dict
 from lerobot_like.training import retention
 from lerobot_like.training.background import Background
 from lerobot_like.training.checkpoints import Progress, Snapshot, save_checkpoint
@@ -22,6 +24,7 @@ from lerobot_like.training.evaluation import Score
 from lerobot_like.training.meter import Totals
 from lerobot_like.training.online import Experience
 from lerobot_like.training.report.page import write_report
+from lerobot_like.training.resolve.resuming import Start
 from lerobot_like.training.run_folder import RunFolder
 from lerobot_like.training.validation import Validation
 from lerobot_like.training.wandb_log import WandbLog
@@ -42,17 +45,17 @@ class Tracker:
         run: RunFolder,
         devices: DeviceEnv,
         updater: Updater,
-        start: Progress,
+        progress: Progress,
         experience: Experience | None,
-        may_hold_run: bool,
+        start: Start,
     ) -> None:
-        self._config, self._run, self._devices, self._updater, self._start = config, run, devices, updater, start
-        self._experience, self._saved_step, self._writer = experience, start.step, Background()
+        self._config, self._run, self._devices, self._updater, self._progress = config, run, devices, updater, progress
+        self._experience, self._saved_step, self._writer = experience, progress.step, Background()
         self._wandb: WandbLog | None = None
         self._lock: IO[str] | None = None
-        self._wandb_run_id = start.wandb_run_id
+        self._wandb_run_id = progress.wandb_run_id
         self._device_names = [name for names in devices.gather(devices.describe()) for name in names]
-        devices.on_main(lambda: self._open(may_hold_run))
+        devices.on_main(lambda: self._open(start))
 
     def log(self, step: int, metrics: dict[str, Any], validation: Validation | None) -> None:
         if self._experience:
@@ -81,9 +84,18 @@ class Tracker:
         if is_main:
             now: Any = {"step": step, "steps": self._config.steps, "world_size": self._devices.world_size}
             totals = {name: list(total) for name, total in unlogged_totals.items()}
-            progress = dataclasses.replace(self._start, **now, wandb_run_id=self._wandb_run_id, unlogged_totals=totals)
+            progress = dataclasses.replace(
+                self._progress, **now, wandb_run_id=self._wandb_run_id, unlogged_totals=totals
+            )
             snapshot = Snapshot(progress, weights, state, self._experience.state() if self._experience else {})
             self._writer.add(functools.partial(self._write, snapshot, time.perf_counter() - started))
+
+    def finish_saving(self, step: int) -> None:
+        """If this step is being saved, wait until it is whole: what comes next may crash any rank."""
+        if step == self._saved_step:
+            with pulse.doing("saving", pulse.Life.WORK):
+                self._writer.wait()
+            self._devices.barrier()
 
     def log_score(self, step: int, score: Score) -> None:
         if not self._devices.is_main:
@@ -119,7 +131,8 @@ class Tracker:
 
     def _write(self, snapshot: Snapshot, paused_s: float) -> None:
         step = snapshot.progress.step
-        save_checkpoint(self._run, self._config, snapshot)
+        with pulse.patiently():
+            save_checkpoint(self._run, self._config, snapshot)
         console.say(f"step {step}  saved {self._run.checkpoint(step)}; training waited {paused_s:.2f} s for it")
         retention.prune(self._run, self._config)
 
@@ -129,15 +142,17 @@ class Tracker:
         except (InputError, OSError) as error:  # It only shows what the other files hold, and is not worth a run.
             console.warn(f"{self._run.report} was not written: {error}")
 
-    def _open(self, may_hold_run: bool) -> None:
+    def _open(self, start: Start) -> None:
         self._lock = self._run.lock()
-        self._run.check_usable(may_hold_run)  # Once more: another run may have come and gone during the set-up.
+        self._run.check_usable(start.in_place)  # Once more: another run may have come and gone during the set-up.
+        if set(checkpoints_of(self._run.root)) - set(start.seen):
+            raise InputError(f"another run has saved in {self._run.root} since this one began. Start this one again.")
         # run.json knows the id even if the run was killed before its first checkpoint.
         self._wandb_run_id = self._run.read_info().get("wandb_run_id") or self._wandb_run_id
         if self._config.wandb.enable:
             self._wandb = WandbLog(self._config, self._run.root, self._wandb_run_id)
             self._wandb_run_id = self._wandb.run_id
-        self._run.rewind_to(self._start.step)
+        self._run.rewind_to(self._progress.step)
         retention.prune(self._run, self._config)
         self._run.write_info(
             {
@@ -147,10 +162,11 @@ class Tracker:
                 "state_bytes_per_rank": self._updater.state_bytes(),
                 "devices": self._device_names,
                 "precision": self._config.precision,
-                "started_after_step": self._start.step,
+                "started_after_step": self._progress.step,
                 "wandb_run_id": self._wandb_run_id,
                 "versions": _versions(),
                 "command": shlex.join(sys.orig_argv),
+                "config": to_dict(self._config),
             }
         )
 

@@ -18,7 +18,7 @@ from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.evaluation import Evaluator, Score
 from lerobot_like.training.loop import run_steps
 from lerobot_like.training.meter import Meter
-from lerobot_like.training.profiling import traced
+from lerobot_like.training.profiling import Tracer
 from lerobot_like.training.resolve.resuming import Start
 from lerobot_like.training.run_folder import RunFolder, default_output_dir
 from lerobot_like.training.tracker import Tracker
@@ -57,13 +57,19 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         devices.on_main(lambda: publishing.open_repository(config))
     if isinstance(dataset, Dataset):
         dataset.fill_cache(config.policy.input_features, devices.local_rank, devices.local_world_size)
+    devices.barrier()  # Hosts may be far apart by now, and the groups that an Updater makes are less patient.
 
     plain_copy = copy.deepcopy(policy) if evaluator or validator or experience else policy
     state = checkpoints.read_updater_state(start.checkpoint) if start.checkpoint else None
     updater = make_updater(policy, devices, _update_rule(config), state)
     del state
 
+    steps = range(progress.step + 1, config.steps + 1)
+    meter = Meter(devices, config, progress.unlogged_totals)
+    tracer = Tracer(steps, devices, meter, run.root / "profile")
+
     def current_policy() -> Policy:
+        tracer.finish()
         with pulse.doing("gathering the weights", pulse.Life.SHARED_WORK):
             plain_copy.load_state_dict(updater.weights())
         # What goes to an accelerator is a further copy, whose memory there is freed after use.
@@ -77,7 +83,7 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         assert validator is not None
         return validator.score(current_policy())
 
-    steps, place = range(progress.step + 1, config.steps + 1), (devices.rank, devices.world_size)
+    place = devices.rank, devices.world_size
     if experience:
         refill = functools.partial(experience.play_if_due, current_policy=current_policy)
         batches: Batches = MixedBatches(experience.buffer, refill, dataset, config, *place)
@@ -85,12 +91,12 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
         batches = StreamedBatches(dataset, config, *place, count_workers(config, devices))
     else:
         batches = Batches(dataset, config, *place)
-    watch, stop_signal = Watch(devices, gradients_may_overflow=config.precision == "fp16"), 0
+    watch, stop_signal = Watch(devices, config), 0
     stream = batches.stream(steps, devices)
     with (
         watch,
         contextlib.closing(stream),
-        Tracker(config, run, devices, updater, progress, experience, start.in_place) as tracker,
+        Tracker(config, run, devices, updater, progress, experience, start) as tracker,
     ):
         # A run that was stopped between a save and its evaluation still owes the evaluation.
         is_owed = start.checkpoint and start.in_place and config.evaluates_at(progress.step)
@@ -100,8 +106,7 @@ def train_on(devices: DeviceEnv, config: TrainConfig, start: Start) -> None:
             else:
                 stop_signal = watch.poll(progress.step, force=True)
         if steps and not stop_signal:
-            fed = traced(stream, steps, devices, run.root / "profile") if config.profile else stream
-            meter = Meter(devices, config, progress.unlogged_totals)
+            fed = tracer.over(stream) if config.profile else stream
             with pulse.doing("training", pulse.Life.SHARED_WORK):
                 stop_signal = run_steps(config, steps, fed, updater, evaluate, validate, meter, tracker, watch)
     if stop_signal:

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from types import FrameType
 from typing import Self
 
@@ -17,6 +18,7 @@ from lerobot_like.backends.launch import STOP_SIGNALS
 from lerobot_like.errors import RunError, Stopped
 from lerobot_like.features import Batch
 from lerobot_like.pulse import Life
+from lerobot_like.training.config import TrainConfig
 
 POLL_EVERY = 10  # Steps, at most. A poll is one small all-reduce and one read from the device.
 _POLL_WITHIN_S = 10  # Slow steps are polled more often: torchrun kills a rank 30 s after it asks it to stop.
@@ -30,9 +32,9 @@ class Diverged(RunError):
 
 
 class Watch:
-    def __init__(self, devices: DeviceEnv, gradients_may_overflow: bool) -> None:
-        self._devices = devices
-        self._watched = ["loss"] if gradients_may_overflow else ["loss", "grad_norm"]
+    def __init__(self, devices: DeviceEnv, config: TrainConfig) -> None:
+        self._devices, self._compiles = devices, config.compile
+        self._watched = ["loss"] if config.precision == "fp16" else ["loss", "grad_norm"]  # fp16 skips an overflow.
         self._unread: dict[int, list[torch.Tensor]] = {}
         self._interrupted_at = math.inf
         self._n_noted, self._next_poll = 0, _NEVER
@@ -47,8 +49,10 @@ class Watch:
             if batch is None:
                 return
             # An accelerator's driver keeps a processor busy while it waits, even for ever.
-            is_work_life = self._devices.device.type == "cpu" or self._n_noted < _WARM_UP_STEPS
-            with pulse.doing("training", Life.SHARED_WORK if is_work_life else Life.SHARED):
+            is_warm = self._n_noted >= _WARM_UP_STEPS
+            life = Life.SHARED if is_warm and self._devices.device.type != "cpu" else Life.SHARED_WORK
+            in_a_compiler = pulse.patiently() if self._compiles and not is_warm else nullcontext()  # Another process.
+            with pulse.doing("training", life), in_a_compiler:
                 yield batch
 
     def note(self, step: int, metrics: Batch) -> None:

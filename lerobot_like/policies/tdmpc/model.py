@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lerobot_like.features import ACTION, ENV_STATE, STATE, Batch, camera_keys
-from lerobot_like.policies.layers import Mish
+from lerobot_like.policies.layers import ELU, Mish, is_eager_on_cpu
 from lerobot_like.policies.tdmpc.config import TDMPCConfig
 
 _KERNELS = (7, 5, 3, 3)  # Each with a stride of 2 and no padding.
@@ -69,6 +69,16 @@ class WorldModel(nn.Module):
         both = torch.cat([latent, action], dim=-1)
         return torch.cat([head(both) for head in self.q_heads], dim=-1).float()
 
+    def lower_q_of_pairs(self, latent: Tensor, action: Tensor, pairs: Tensor) -> list[Tensor]:
+        """`lower_of_pair` for each of `pairs` (batch, n, 2). On a CPU, where looking at them is free, only they run."""
+        if len(self.q_heads) > 2 and is_eager_on_cpu(pairs):
+            heads, pairs = pairs.unique(return_inverse=True)
+            both = torch.cat([latent, action], dim=-1)
+            q = torch.cat([self.q_heads[head](both) for head in heads.tolist()], dim=-1).float()
+            return [q.gather(-1, pair[:, None].expand(-1, q.shape[1], -1)).amin(-1) for pair in pairs.unbind(1)]
+        q = self.q(latent, action)
+        return [lower_of_pair(q, pair) for pair in pairs.unbind(1)]
+
     def value(self, latent: Tensor) -> Tensor:
         return self.value_head(latent)[..., 0].float()
 
@@ -84,7 +94,7 @@ def _encoder(config: TDMPCConfig, shape: tuple[int, ...]) -> nn.Module:
     if len(shape) == 3:
         return PictureEncoder(config, shape)
     width = config.state_encoder_hidden_dim
-    return nn.Sequential(nn.Linear(shape[0], width), nn.ELU(), *_to_latent(config, width))
+    return nn.Sequential(nn.Linear(shape[0], width), ELU(), *_to_latent(config, width))
 
 
 def _to_latent(config: TDMPCConfig, inputs: int) -> list[nn.Module]:
@@ -97,7 +107,7 @@ def _trunk(inputs: int, width: int) -> list[nn.Module]:
 
 def _critic(inputs: int, width: int) -> nn.Sequential:
     first = nn.Linear(inputs, width), nn.LayerNorm(width), nn.Tanh()
-    return nn.Sequential(*first, nn.Linear(width, width), nn.ELU(), nn.Linear(width, 1))
+    return nn.Sequential(*first, nn.Linear(width, width), ELU(), nn.Linear(width, 1))
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from lerobot_like.features import ACTION, REWARD, TERMINAL, Batch, camera_keys, 
 from lerobot_like.pictures import cut_out
 from lerobot_like.policies.policy import Policy
 from lerobot_like.policies.tdmpc.config import Q_PAIRS, SHIFTS, TDMPCConfig
-from lerobot_like.policies.tdmpc.model import WorldModel, lower_of_pair
+from lerobot_like.policies.tdmpc.model import WorldModel
 from lerobot_like.policies.tdmpc.planner import Planner
 
 _MOST_ADVANTAGE_WEIGHT = 100.0
@@ -43,8 +43,7 @@ class TDMPCPolicy(Policy):
             after_target = target.encode(later)
             # As in implicit Q-learning, V stands in for the best action, so no unseen action is ever judged.
             q_target = rewards + config.discount * model.value(model.encode(later)).masked_fill(batch[TERMINAL], 0.0)
-            slow_q = target.q(before, actions)
-            value_target, q_taken = (lower_of_pair(slow_q, pair) for pair in batch[Q_PAIRS].unbind(1))
+            value_target, q_taken = target.lower_q_of_pairs(before, actions, batch[Q_PAIRS])
             preference = (config.advantage_scaling * (q_taken - value)).exp().clamp(max=_MOST_ADVANTAGE_WEIGHT)
 
         decay = config.temporal_decay_coeff ** torch.arange(config.horizon, device=actions.device)

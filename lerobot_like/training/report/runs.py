@@ -56,11 +56,10 @@ def _read(root: Path, name: str, style: str) -> Run:
             raise InputError(f"{root} holds no run. Give --runs the --output_dir of `train` or of `eval`.")
         evaluations, filmed_in = {0: files.read_json(root / EVAL_FILE)}, root
     configs = [path / POLICY_FOLDER / TRAIN_CONFIG_FILE for path in checkpoints_of(root)]
-    settings = next((files.read_json(path) for path in reversed(configs) if path.is_file()), {})
+    info = folder.read_info()
+    settings = info.get("config") or next((files.read_json(path) for path in reversed(configs) if path.is_file()), {})
     predictions = files.read_versioned(folder.predictions, FORMAT_VERSION) if folder.predictions.is_file() else {}
-    run = Run(
-        name, style, folder.read_info(), dict(flatten(settings)), folder.read_metrics(), evaluations, [], predictions
-    )
+    run = Run(name, style, info, dict(flatten(settings)), folder.read_metrics(), evaluations, [], predictions)
     for episode in [each for each in run.last_evaluation.get("per_episode", []) if each.get("video")][:_MOST_VIDEOS]:
         path = (filmed_in / episode["video"]).resolve()
         if not path.is_relative_to(filmed_in.resolve()):

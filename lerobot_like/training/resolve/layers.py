@@ -84,4 +84,22 @@ def group_in(values: Values, name: str) -> Values:
 
 def flatten(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def take(values: Values, flag: str) -> Any:
+    """Removes it, and any group that it leaves empty."""
+    first, _, rest = flag.partition(".")
+    if not rest:
+        return values.pop(first, None)
+    if not isinstance(group := values.get(first), dict) or not group:
+        return None
+    value = take(group, rest)
+    if not group:
+        del values[first]
+    return value
+
+
+def nested(flag: str, value: Any) -> Values:
+    first, _, rest = flag.partition(".")
+    return {first: nested(rest, value) if rest else value}

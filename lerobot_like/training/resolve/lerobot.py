@@ -7,16 +7,17 @@ from typing import Any
 
 from lerobot_like import console
 from lerobot_like.errors import InputError
-from lerobot_like.policies.lerobot.config import as_lerobot_reads
+from lerobot_like.policies.lerobot.config import TYPES, as_lerobot_reads
 from lerobot_like.settings import MAX_SEED, parsed
-from lerobot_like.training.resolve.layers import Values, flatten, group_in, merge
+from lerobot_like.training.resolve.layers import Values, flatten, group_in, merge, nested, take
 
+_OWN_TYPES = {"policy": TYPES, "env": ("aloha", "pusht")}
+_ABOUT_ONE_RUN = ("resume", "device", "job", "save_checkpoint_to_hub", "parallelism", "eval.recording")
 _RENAMED = {
     "env_eval_freq": "eval_freq",
     "cudnn_deterministic": "deterministic",
     "device": "policy.device",
     "policy.pretrained_path": "policy.path",
-    "eval.max_episode_steps": "env.episode_length",
     "accelerator.compile.enabled": "compile",
     "accelerator.init_process_group.timeout": "backend.timeout_s",
 }
@@ -28,7 +29,6 @@ _BY_VALUE: dict[str, Callable[[Any], Values | None]] = {
     "max_eval_samples": lambda value: {"max_eval_samples": MAX_SEED} if value == 0 else None,  # "All."
     "env.obs_type": lambda value: {"env.obs_type": "pixels_agent_pos"} if value == "pixels" else None,
     "accelerator.mixed_precision": lambda value: {} if value in ("no", False) else {"precision": value},
-    "ema.type": lambda value: {"ema.decay": 0.999} if value == "constant" else None,
     "scheduler.name": lambda value: {"scheduler.type": _DIFFUSERS_SCHEDULES.get(str(value), value)},
     "scheduler.type": lambda value: {
         "scheduler.type": (_DIFFUSERS_SCHEDULES | {"diffuser": "cosine"}).get(str(value), value)
@@ -49,6 +49,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "policy.dtype": ((None, "float32", "torch.float32"), "Weights stay in fp32; use --precision"),
     "optimizer.nesterov": ((False,), "Drop it"),
     "optimizer.dampening": ((0,), "Drop it"),
+    "ema.type": (("constant",), "The average has a constant rate: use --ema.type=constant, or --ema.decay"),
     "ema.update_after_step": ((0,), "The average starts with the run"),
     "eval.recording": ((False,), "Drop it"),
     "save_checkpoint_to_hub": ((False,), "--policy.push_to_hub=true uploads the last policy"),
@@ -59,13 +60,13 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 # Flags that change nothing here, by why not. A name covers its whole group, and with a * any ending.
 _MEANINGLESS = {
-    "the arithmetic is set by --precision": "tf32 use_amp policy.use_amp",
+    "the arithmetic is set by --precision=tf32, bf16 or fp16": "tf32 use_amp policy.use_amp",
     "curves go to metrics.jsonl, report.html and, with --wandb.enable, wandb": "trackio",
     "--num_processes and --backend.* spread the work": "accelerator parallelism",
     "--num_processes shares the episodes": "eval.use_async_envs env.max_parallel_tasks",
     "frames are decoded by PyAV, and matched to rows by counting": (
         "dataset.video_backend dataset.video_decoder_cache_size dataset.depth_output_unit "
-        "dataset.return_uint8 tolerance_s"
+        "dataset.return_uint8 dataset.local_files_only tolerance_s"
     ),
     "the loader is set by --num_workers and --dataset.buffer_size": (
         "prefetch_factor persistent_workers dataloader_multiprocessing_context "
@@ -92,19 +93,24 @@ _MEANINGLESS = {
 def translate(values: Values, file: Path | None = None, is_training: bool = True) -> Values:
     """From the command line, each flag that is passed over gets a line. From a `file`, all get one."""
     values, ours = copy.deepcopy(values), dict[str, Any]()
+    # A plug-in's fields are its own, whatever they are called.
+    foreign = [name for name, types in _OWN_TYPES.items() if group_in(values, name).get("type", types[0]) not in types]
+    untouched = {name: values.pop(name) for name in foreign}
+    if group_in(values, "ema").get("type") == "constant":
+        values["ema"].setdefault("decay", 0.999)
     for theirs, flag in _RENAMED.items():
-        if (value := _take(values, theirs)) is not None:
-            values = merge(values, _nested(flag, value))
+        if (value := take(values, theirs)) is not None:
+            values = merge(values, nested(flag, value))
     for flag, (harmless, fix) in _REFUSED.items():
-        if (value := _take(values, flag)) is not None and parsed(value, flag) not in harmless:
+        if (value := take(values, flag)) is not None and parsed(value, flag) not in harmless:
             raise InputError(f"LeRobot's --{flag}{f' in {file}' if file else ''} is not supported here. {fix}.")
     for flag, convert in reversed(_BY_VALUE.items()):
         value = dict(flatten(values)).get(flag)
         if value is not None and (converted := convert(parsed(value, flag))) is not None:
-            _take(values, flag)
+            take(values, flag)
             ours |= converted
     for flag, value in ours.items():
-        values = merge(values, _nested(flag, value)) if flag != "ema.decay" else merge(_nested(flag, value), values)
+        values = merge(values, nested(flag, value))
     if group_in(values, "optimizer").get("type") == "adam":
         values["optimizer"] = {"weight_decay": 0.0, **values["optimizer"], "type": "adamw"}
         console.warn("adam is run as adamw, which is the same unless there is a weight decay.")
@@ -113,7 +119,7 @@ def translate(values: Values, file: Path | None = None, is_training: bool = True
         console.warn(f"these in {file} are LeRobot's and mean nothing here: {', '.join(passed_over)}.")
     for flag, reason in {} if file else passed_over.items():
         console.warn(f"--{flag} is LeRobot's and means nothing here: {reason}.")
-    return values
+    return merge(values, untouched)
 
 
 def is_train_config(values: Values) -> bool:
@@ -124,11 +130,15 @@ def is_train_config(values: Values) -> bool:
 def as_recipe(saved: Values) -> Values:
     """Such a file, less what LeRobot had derived, and less what was about that one run."""
     derived = ("optimizer", "scheduler") if saved["use_policy_training_preset"] else ()
-    values = {name: value for name, value in saved.items() if value is not None and name not in (*derived, "resume")}
+    values = {name: value for name, value in copy.deepcopy(saved).items() if value is not None and name not in derived}
+    for name in _ABOUT_ONE_RUN:
+        take(values, name)
     try:
+        if (passes := take(values, "accelerator.gradient_accumulation.steps") or 1) > 1:
+            values |= {"batch_size": passes * saved["batch_size"], "micro_batch_size": saved["batch_size"]}
         policy = as_lerobot_reads(saved["policy"] | {"input_features": saved["policy"]["input_features"] or {}})
-        if saved.get("resume"):  # Its starting point is then that run's own checkpoint.
-            policy.pop("pretrained_path", None)
+        if f"{saved.get('output_dir')}/checkpoints/" in str(policy.get("pretrained_path")):  # It had been resumed.
+            del policy["pretrained_path"]
         values["policy"] = policy | {
             "output_features": {},
             "normalization_eps": None,
@@ -145,7 +155,7 @@ def as_recipe(saved: Values) -> Values:
 
 def env_of(theirs: Values, policy: Values) -> Values | None:
     """The environment in its train_config.json. The other fields follow from these, or concern only its videos."""
-    if theirs.get("type") not in ("aloha", "pusht"):
+    if theirs.get("type") not in _OWN_TYPES["env"]:
         return None
     names = ("type", "task", "episode_length", "obs_type")
     env = {name: theirs[name] for name in names if theirs.get(name) is not None}
@@ -163,23 +173,5 @@ def _take_meaningless(values: Values, more: dict[str, str]) -> dict[str, str]:
             if f"{flag}.".startswith(name[:-1] if name.endswith("*") else f"{name}."):
                 found[".".join(flag.split(".")[: name.count(".") + 1])] = reason
     for name in *found, *reasons:  # An empty group has no flag to be found by.
-        _take(values, name)
+        take(values, name)
     return found
-
-
-def _take(values: Values, flag: str) -> Any:
-    """Removes it, and any group that it leaves empty."""
-    first, _, rest = flag.partition(".")
-    if not rest:
-        return values.pop(first, None)
-    if not isinstance(group := values.get(first), dict) or not group:
-        return None
-    value = _take(group, rest)
-    if not group:
-        del values[first]
-    return value
-
-
-def _nested(flag: str, value: Any) -> Values:
-    first, _, rest = flag.partition(".")
-    return {first: _nested(rest, value) if rest else value}

@@ -1,5 +1,6 @@
 """Finding the checkpoint to go on from, and what a resumed run may change. Imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +51,7 @@ class Start:
 
     checkpoint: Path | None = None
     in_place: bool = False  # Whether the output folder may already hold this run.
+    seen: Sequence[Path] = ()  # The checkpoints that it held when this one was chosen.
 
 
 def find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: bool) -> tuple[Start, Path | None]:
@@ -57,30 +59,38 @@ def find_start(basics: TrainConfig, config_path: Path | None, names_output_dir: 
     output_dir = basics.output_dir
     if not basics.resume:
         return Start(), output_dir
-    named, is_last = None, config_path is not None and config_path.parts[-3:-2] == ("last",)
-    if config_path and config_path.name == TRAIN_CONFIG_FILE and config_path.resolve().parent.name == POLICY_FOLDER:
-        named = config_path.resolve().parents[1]
-        is_last = is_last and named.parent.name == "checkpoints"  # Which stands for the newest whole one.
-        if not (is_last or (named / STATE_FOLDER).is_dir()):
-            raise InputError(
-                f"{named} has no {STATE_FOLDER} to resume from. Use --policy.path to train on from its weights."
-            )
-        if not names_output_dir:  # Not the folder in the file, since the run may have moved.
-            output_dir = named.parents[1] if named.parent.name == "checkpoints" else None
+    named = named_checkpoint(config_path)
+    if named and not names_output_dir:  # Not the folder in the file, since the run may have moved.
+        output_dir = named.parents[1] if named.parent.name == "checkpoints" else None
+    seen, is_auto = checkpoints_of(output_dir) if output_dir else [], basics.resume == "auto"
+    # The link `last` stands for the newest whole one.
+    is_last = named and config_path and config_path.parts[-3:-2] == ("last",) and named.parent.name == "checkpoints"
+    if named and not (is_last or (is_auto and seen) or (named / STATE_FOLDER).is_dir()):
+        raise InputError(
+            f"{named} has no {STATE_FOLDER} to resume from. Use --policy.path to train on from its weights."
+        )
     if output_dir is None:
         raise InputError("--resume needs a folder to go on in. Set --output_dir.")
-    if named and not (basics.resume == "auto" and checkpoints_of(output_dir)):
-        in_place = basics.resume == "auto" or named.parents[1] == output_dir.resolve()
-        if is_last:
-            return Start(_newest(named.parents[1], may_start_anew=False), in_place), output_dir
-        if damage := checksums.damage(named):
-            raise InputError(f"{damage}. {_DAMAGED} Or use --resume=true --output_dir=RUN, to go on from an older one.")
-        return Start(named, in_place), output_dir
-    return Start(_newest(output_dir, may_start_anew=basics.resume == "auto"), in_place=True), output_dir
+    if not named or (is_auto and seen):
+        return Start(_newest(output_dir, may_start_anew=is_auto), True, seen), output_dir
+    in_place = is_auto or named.parents[1] == output_dir.resolve()
+    if is_last:
+        return Start(_newest(named.parents[1], may_start_anew=False), in_place, seen), output_dir
+    if damage := checksums.damage(named):
+        raise InputError(f"{damage}. {_DAMAGED} Or use --resume=true --output_dir=RUN, to go on from an older one.")
+    return Start(named, in_place, seen), output_dir
+
+
+def named_checkpoint(config_path: Path | None) -> Path | None:
+    if config_path and config_path.name == TRAIN_CONFIG_FILE and config_path.resolve().parent.name == POLICY_FOLDER:
+        return config_path.resolve().parents[1]
+    return None
 
 
 def is_damaged(train_config: Path) -> bool:
-    return checksums.damage(train_config.resolve().parents[1], f"{POLICY_FOLDER}/{train_config.name}") is not None
+    """Or gone, as --keep_last may have removed it."""
+    name = f"{POLICY_FOLDER}/{train_config.name}"
+    return not train_config.exists() or checksums.damage(train_config.resolve().parents[1], name) is not None
 
 
 def _newest(run: Path, may_start_anew: bool) -> Path | None:

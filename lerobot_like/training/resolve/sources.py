@@ -9,7 +9,7 @@ from lerobot_like.backends.launcher_settings import launcher_flags
 from lerobot_like.envs import EnvConfig
 from lerobot_like.errors import InputError
 from lerobot_like.policies.locate import POLICY_FOLDER, WEIGHTS_FILE, find_policy, is_lerobots, read_policy_settings
-from lerobot_like.settings import build
+from lerobot_like.settings import build, user_path
 from lerobot_like.training.config import ExportConfig, InspectConfig, RecordConfig, ScoreConfig, TrainConfig
 from lerobot_like.training.resolve import lerobot
 from lerobot_like.training.resolve.layers import (
@@ -17,11 +17,20 @@ from lerobot_like.training.resolve.layers import (
     flatten,
     group_in,
     merge,
+    nested,
     read_config,
     read_preset,
+    take,
     take_config_path,
 )
-from lerobot_like.training.resolve.resuming import Start, carried_over, find_start, is_damaged, refuse_another_recipe
+from lerobot_like.training.resolve.resuming import (
+    Start,
+    carried_over,
+    find_start,
+    is_damaged,
+    named_checkpoint,
+    refuse_another_recipe,
+)
 from lerobot_like.training.run_folder import TRAIN_CONFIG_FILE
 
 Job = TypeVar("Job", bound=InspectConfig)
@@ -32,13 +41,13 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
     preset = read_preset(flags.pop("preset", None))
     config_path = take_config_path(flags)
     # A checkpoint's own settings are read once it is known to be whole. The folder that they name is never written to.
-    is_saved = config_path is not None and (config_path.parent / WEIGHTS_FILE).exists()
-    file = {} if is_saved else _read_recipe(config_path)
+    is_saved = bool(named_checkpoint(config_path) or (config_path and (config_path.parent / WEIGHTS_FILE).exists()))
+    file = {} if is_saved else _read_recipe(config_path, flags)
     asked = merge(preset, file, flags)
     basics = build(TrainConfig, {key: asked[key] for key in ("resume", "output_dir") if key in asked})
     start, output_dir = find_start(basics, config_path, names_output_dir="output_dir" in flags)
     if config_path and is_saved and not (start.checkpoint and is_damaged(config_path)):
-        file = read_config(config_path) if start.checkpoint else _read_recipe(config_path, is_saved)
+        file = read_config(config_path) if start.checkpoint else _read_recipe(config_path, flags, is_saved)
     flags = _with_launchers(flags, asked=flags if start.checkpoint else merge(preset, file, flags))
     asked = merge(preset, file, flags)
 
@@ -61,6 +70,8 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
         config = build(TrainConfig, asked)
 
     _refuse_unasked_import(config.env, flags)
+    if "push_to_hub" not in group_in(merge({} if is_saved else file, flags), "policy"):
+        config.policy.push_to_hub = False  # A saved file may be a stranger's.
     config.output_dir = output_dir
     if not start.checkpoint:  # A train_config.json that only serves as a recipe may speak of other data.
         config.recorded_env = None
@@ -126,14 +137,19 @@ def _from_policy(folder: Path, with_env: bool) -> Values:
     return values
 
 
-def _read_recipe(path: Path | None, is_saved: bool = False) -> Values:
-    """A file that lies with saved weights may be a stranger's, so where it logged to does not count."""
+def _read_recipe(path: Path | None, flags: Values, is_saved: bool = False) -> Values:
+    """A file that lies with saved weights may be a stranger's, so where that run read and logged need not count."""
     values = read_config(path)
     if lerobot.is_train_config(values):
         values = lerobot.as_recipe(values)
         console.say(f"{path} is LeRobot's. Here its batch size is the global one, and it uploads nothing.")
-        if is_saved and group_in(values, "wandb").pop("enable", False):
-            console.warn(f"{path} enables wandb, which only --wandb.enable=true does here.")
+    if is_saved:
+        if take(values, "wandb.enable") and "enable" not in group_in(flags, "wandb"):
+            console.warn(f"{path} enables wandb, which for a new run takes --wandb.enable=true.")
+        root, repo_id = (group_in(values, "dataset").get(name) for name in ("root", "repo_id"))
+        is_elsewhere = isinstance(root, str) and "://" not in root and not user_path(root).exists()
+        if "repo_id" in group_in(flags, "dataset") or (repo_id and is_elsewhere):
+            take(values, "dataset.root")
     return lerobot.translate(values, path)
 
 
@@ -150,11 +166,10 @@ def _with_launchers(flags: Values, asked: Values) -> Values:
     """The launcher's settings count as flags, and must not contradict what the user `asked` for."""
     stated = dict(flatten(asked))
     for flag, value in launcher_flags().items():
-        group, _, name = flag.rpartition(".")
-        layer = {group: {name: value}} if group else {name: value}
-        if stated.get(flag, "auto") != "auto":
-            mine = {group: {name: stated[flag]}} if group else {name: stated[flag]}
-            if build(TrainConfig, mine) != build(TrainConfig, layer):
-                raise InputError(f"the launcher asks for {value}, but --{flag}={stated[flag]}. Drop one of the two.")
+        layer = nested(flag, value)
+        if stated.get(flag, "auto") != "auto" and build(TrainConfig, nested(flag, stated[flag])) != build(
+            TrainConfig, layer
+        ):
+            raise InputError(f"the launcher asks for {value}, but --{flag}={stated[flag]}. Drop one of the two.")
         flags = merge(flags, layer)
     return flags
