@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -41,7 +42,13 @@ def action(rows):
     return np.float32([[row, -row] for row in rows])
 
 
-def write_video(path, numbers, rate=FPS, codec="libx264rgb", options=None, times=None, **container):
+def write_video(*arguments, **options):
+    """In a thread of its own: as root, SVT-AV1 gives its caller real-time priority, which starves other tests."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(encode_video, *arguments, **options).result()
+
+
+def encode_video(path, numbers, rate=FPS, codec="libx264rgb", options=None, times=None, **container):
     """Lossless by default."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=container) as video:

@@ -33,7 +33,7 @@ class ZeroEnv(GroupEnv):
         if deepspeed.get_accelerator().device_name() != self.device.type:
             raise InputError(f"DeepSpeed was imported for another device. Set DS_ACCELERATOR={self.device.type}.")
         # On a CPU it would compile an all-reduce of its own at each first start, which takes a minute and a compiler.
-        # Nothing else reads this table, and filling it starts py-cpuinfo's probe, which can spin for ever.
+        # Nothing else reads this table, and filling it would probe every op that it has.
         deepspeed.ops.__compatible_ops__ = {}
         deepspeed.init_distributed(dist.get_backend(), timeout=timeout, verbose=False)
 
