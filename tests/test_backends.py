@@ -161,7 +161,7 @@ def test_online_training_is_sharded_too(two, backend):
 def test_local_sgd_talks_only_when_it_averages(two):
     calls = [step["calls"] for step in read_json(two / "slow-unsaved.rank0.json")["steps"]]
     # At step 12, the first after ten, also whether to stop.
-    assert calls[:13] == [{}, {}, {"all_reduce": 1}] * 3 + [{}, {}, {"all_reduce": 2}, {}]
+    assert calls[:13] == [*(each for count in (2, 1, 1, 2) for each in ({}, {}, {"all_reduce": count})), {}]
 
 
 def test_local_sgd_is_not_moved_by_saves_or_resumes_even_between_averagings(two):

@@ -50,7 +50,7 @@ def test_success_rewards_and_holding_are_told_apart():
     actions[350:, 1, 6] = 1  # Drops the cube after the handover.
     actions[:, 2, 13] = 1  # Never closes its gripper.
     actions[100:, 3] = np.nan
-    results = roll_out(playing(actions), CPU, envs, range(4), filmed=range(0))
+    results = roll_out(playing(actions), CPU, envs, range(4), filmed=range(0), n_steps=envs[0].config.time_limit)
 
     assert [(each.success, each.held, each.unstable) for each in results] == [
         (True, True, False),
@@ -78,7 +78,7 @@ def test_only_frames_that_are_read_are_rendered(run, monkeypatch):
     monkeypatch.setattr(
         type(envs[0]), "_picture", lambda env, look, *size: looks.append(look) or picture(env, look, *size)
     )
-    results = roll_out(load_policy(run), CPU, envs, range(2), filmed=range(1))
+    results = roll_out(load_policy(run), CPU, envs, range(2), filmed=range(1), n_steps=envs[0].config.time_limit)
     assert (looks.count("fast"), looks.count("plain"), len(looks)) == (2 * 3, 60, 66)
     with av.open(io.BytesIO(results[0].video)) as video:
         frames = [frame.to_ndarray() for frame in video.decode(video=0)]

@@ -256,7 +256,34 @@ def with_pickle_codec(root):
     (root / "data/action/.zarray").write_text(json.dumps(layout | {"compressor": {"id": "pickle"}}))
 
 
+def with_layout(array, **changes):
+    def change(root):
+        path = root / array / ".zarray"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return change
+
+
+def as_pipe(root):
+    (root / TABLE).unlink()
+    os.mkfifo(root / TABLE)
+
+
+def wide_png(pictures):
+    return pngs([np.zeros((1, 9000, 3), np.uint8) for _ in pictures])
+
+
 REFUSED = {
+    "a pipe": (v2, as_pipe, "not a plain file"),
+    "deep metadata": (v2, write("meta/info.json", '{"a": ' * 40 + "1" + "}" * 40), "nested more than 32"),
+    "a picture 9,000 wide": (lambda root: v2(root, wide_png), lambda root: None, "9000 pixels across"),
+    "a vast zarr chunk": (handmade.replay_buffer, with_layout("data/action", chunks=[10**12, 2]), "in one piece"),
+    "a billion episodes": (handmade.replay_buffer, with_layout("meta/episode_ends", shape=[10**9]), "may have"),
+    "a vast HDF5 array": (
+        handmade.hdf5,
+        in_hdf5(lambda file: file.create_dataset("x", (12, 10**10), "f4")),
+        "in one piece",
+    ),
     "missing video": (v2, remove(VIDEO), r"episode_000000.mp4 is missing.*episodes=\[1,2\]"),
     "missing table": (v3, remove("data/*/*1.parquet"), r"file-001.parquet is missing.*episodes=\[0,1\]"),
     "cut video": (v2, cut(VIDEO, 0.5), "episode_000000.mp4 is cut short"),

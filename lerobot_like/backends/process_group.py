@@ -2,10 +2,11 @@
 
 import os
 import sys
+import time
 import uuid
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -31,10 +32,7 @@ class GroupEnv(DeviceEnv):
 
     def hand_time_out_to(self, watchdog: Watchdog) -> None:
         if self.world_size > 1 and self._joined_here and "MASTER_PORT" in os.environ and self.backend != "xla":
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            watchdog.connect(
-                dist.TCPStore(*address, is_master=False, timeout=_FOR_EVER), self.broadcast(uuid.uuid4().hex)
-            )
+            watchdog.connect(_connect(_FOR_EVER), self.broadcast(uuid.uuid4().hex))
             getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)(_FOR_EVER)  # By torch's version.
         elif self.world_size > 1:
             watchdog.excuse_waits()
@@ -85,7 +83,9 @@ class GroupEnv(DeviceEnv):
         if self._joined_here:
             try:
                 with pulse.doing("joining the other ranks", pulse.Life.ALWAYS):
-                    dist.init_process_group("gloo" if self.gpu is None else "nccl", timeout=timeout)
+                    dist.init_process_group(
+                        "gloo" if self.gpu is None else "nccl", timeout=timeout, **self._meet(timeout)
+                    )
             except dist.DistError as error:
                 raise RunError(
                     f"the {self.world_size} ranks did not all join within --backend.timeout_s="
@@ -93,10 +93,37 @@ class GroupEnv(DeviceEnv):
                     "MASTER_ADDR and MASTER_PORT."
                 ) from error
 
+    def _meet(self, timeout: timedelta) -> dict[str, Any]:
+        """torchrun's store outlasts a restart, and still holds the dead ranks' addresses. So take a new part of it.
+
+        Its restart count would not do for a name, since each host has its own. Rank 0 makes one up, and gives it
+        in answer to each other rank's fresh question.
+        """
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            return {}
+        store, name = _connect(timeout), uuid.uuid4().hex
+        if self.is_main:
+            deadline = time.monotonic() + timeout.total_seconds()
+            for rank in range(1, self.world_size):
+                while not store.check([f"{name}/heard/{rank}"]):
+                    if time.monotonic() > deadline:
+                        raise dist.DistStoreError(f"rank {rank} is missing")
+                    store.set(f"answer/{store.get(f'question/{rank}').decode()}", name)
+                    time.sleep(0.001)
+        else:
+            store.set(f"question/{self.rank}", name)
+            name = store.get(f"answer/{name}").decode()
+            store.set(f"{name}/heard/{self.rank}", "")
+        return {"store": dist.PrefixStore(name, store), "rank": self.rank, "world_size": self.world_size}
+
     def _reduce(self, values: torch.Tensor, operation: dist.ReduceOp.RedOpType) -> torch.Tensor:
         values = values.to("cpu" if self.gpu is None else self.device, copy=True)
         dist.all_reduce(values, operation)
         return values
+
+
+def _connect(timeout: timedelta) -> dist.Store:
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False, timeout=timeout)
 
 
 def _waiting() -> AbstractContextManager:
