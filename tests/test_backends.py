@@ -160,7 +160,7 @@ def test_online_training_is_sharded_too(two, backend):
 
 def test_local_sgd_talks_only_when_it_averages(two):
     calls = [step["calls"] for step in read_json(two / "slow-unsaved.rank0.json")["steps"]]
-    # At step 12, the first after ten, also whether to stop.
+    # At step 3, and at step 12, the first after ten, also whether to stop.
     assert calls[:13] == [*(each for count in (2, 1, 1, 2) for each in ({}, {}, {"all_reduce": count})), {}]
 
 

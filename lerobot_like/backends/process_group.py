@@ -83,9 +83,8 @@ class GroupEnv(DeviceEnv):
         if self._joined_here:
             try:
                 with pulse.doing("joining the other ranks", pulse.Life.ALWAYS):
-                    dist.init_process_group(
-                        "gloo" if self.gpu is None else "nccl", timeout=timeout, **self._meet(timeout)
-                    )
+                    library = "gloo" if self.gpu is None else "nccl"
+                    dist.init_process_group(library, timeout=timeout, **self._meet(timeout))
             except dist.DistError as error:
                 raise RunError(
                     f"the {self.world_size} ranks did not all join within --backend.timeout_s="
