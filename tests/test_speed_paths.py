@@ -48,6 +48,20 @@ def test_a_wide_convolution(batch, size, stride):
     assert_same_with_gradients(conv, plain, torch.randn(batch, 256, 8).double(), [list(conv.parameters())] * 2)
 
 
+@pytest.mark.parametrize(("shape", "has_bias"), [((300, 250), True), ((7, 50, 250), True), ((300, 250), False)])
+def test_a_large_linear_layer_through_onednn(monkeypatch, shape, has_bias):
+    monkeypatch.setattr(layers, "mkl_is_slow", torch.backends.mkldnn.is_available)
+    layer, inputs = layers.Linear(250, 270, bias=has_bias), torch.randn(shape[::-1]).transpose(0, -1)
+    assert ("OneDnn" in layer(inputs).grad_fn.name()) == torch.backends.mkldnn.is_available()
+
+    def plain(inputs):
+        return F.linear(inputs, layer.weight, layer.bias)
+
+    assert_same_with_gradients(layer, plain, inputs, [list(layer.parameters())] * 2, rtol=1e-5, atol=1e-4)
+    with torch.autocast("cpu"):
+        assert layer(inputs).dtype == torch.bfloat16
+
+
 def test_dropout_drops_its_share_keeps_the_mean_and_follows_torchs_seed():
     def draw(seed):
         torch.manual_seed(seed)

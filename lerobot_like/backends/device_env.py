@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
@@ -170,7 +171,10 @@ def cuda_index(asked: int | None, world: World, n_gpus: int) -> int:
 def set_arithmetic(tf32: bool, deterministic: bool) -> None:
     """Process-wide settings, to be made before the first computation."""
     # cuDNN uses TF32 unless told otherwise, so strict fp32 has to be asked for.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    with warnings.catch_warnings():
+        # torch 2.9 advises newer settings, with which parts of its own compiler fail.
+        warnings.filterwarnings("ignore", "Please use the new API settings")
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -4,6 +4,8 @@ On other devices, and under torch.compile, they are torch's own.
 """
 
 import math
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 _LEVELS = 2**16  # Of a dropout mask's random numbers.
 _WIDE = 256 * 256  # Inputs x outputs. Below it, a matrix product gains less than its copies cost.
 _MANY_ROWS, _BLOCK = 32, 8
+_LARGE_PRODUCT = 2**24  # Multiplications. Below it, oneDNN's cost per call eats its gain.
 
 
 def is_eager_on_cpu(values: Tensor) -> bool:
@@ -47,6 +50,48 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, is_hidden: Tensor |
     return dropout(scores.softmax(-1, dtype=torch.float32), dropped) @ values
 
 
+@cache
+def mkl_is_slow() -> bool:
+    """On AMD's processors MKL, which is torch's choice for matrix products, leaves AVX-512 unused. oneDNN uses it."""
+    cpu_info = Path("/proc/cpuinfo")
+    is_amd = cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if is_eager_on_cpu(input) and input.numel() * len(weight) >= _LARGE_PRODUCT and mkl_is_slow():
+        is_fp32 = input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if is_fp32 and min(math.prod(input.shape[:-1]), *weight.shape) > _MANY_ROWS:
+            return _OneDnnLinear.apply(input.contiguous(), weight.contiguous(), bias)
+    return F.linear(input, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return _onednn_linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), (for_input, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = gradient.flatten(0, -2).contiguous()
+        return (
+            _onednn_linear(rows, weight.mT).view(input.shape) if for_input else None,
+            _onednn_linear(rows.mT, input.flatten(0, -2).mT) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
 class Conv1d(nn.Conv1d):
     """For short, wide sequences, where oneDNN spends longer reordering the weights than multiplying by them."""
 
@@ -57,7 +102,7 @@ class Conv1d(nn.Conv1d):
         windows = F.pad(input, (padding, padding)).unfold(2, size, stride).transpose(1, 2).flatten(2)
         rows, weight = windows.flatten(0, 1), self.weight.flatten(1)
         if len(rows) > _MANY_ROWS or len(weight) % _BLOCK or self.bias is None:
-            return F.linear(windows, weight, self.bias).mT.contiguous()
+            return linear(windows, weight, self.bias).mT.contiguous()
         if len(rows) > _BLOCK:
             product = weight @ rows.mT
         else:  # Reading the weights is then all the work. One large product would first copy them; small ones do not.

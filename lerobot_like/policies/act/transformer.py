@@ -7,11 +7,10 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lerobot_like.policies.act.config import ACTConfig
-from lerobot_like.policies.layers import Dropout, attention
+from lerobot_like.policies.layers import Dropout, Linear, attention, linear
 
 
 class Attention(nn.Module):
@@ -23,13 +22,13 @@ class Attention(nn.Module):
         self.n_heads, self.dropout = config.n_heads, config.dropout
         self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
         self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
-        self.out_proj = nn.Linear(width, width)
+        self.out_proj = Linear(width, width)
         nn.init.zeros_(self.out_proj.bias)
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, is_pad: Tensor | None = None) -> Tensor:
         """`is_pad` (batch, keys) hides keys. `queries` may have a batch of 1, if all samples share them."""
         parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
-        q, k, v = (F.linear(*part).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in parts)
+        q, k, v = (linear(*part).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in parts)
         is_hidden = None if is_pad is None else is_pad[:, None, None]
         mixed = attention(q.expand(len(k), -1, -1, -1), k, v, is_hidden, self.dropout if self.training else 0.0)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
@@ -39,8 +38,8 @@ class _Layer(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
         self.self_attn = Attention(config)
-        self.linear1 = nn.Linear(config.dim_model, config.dim_feedforward)
-        self.linear2 = nn.Linear(config.dim_feedforward, config.dim_model)
+        self.linear1 = Linear(config.dim_model, config.dim_feedforward)
+        self.linear2 = Linear(config.dim_feedforward, config.dim_model)
         self.norm1, self.norm2 = nn.LayerNorm(config.dim_model), nn.LayerNorm(config.dim_model)
         self.activation = nn.ReLU() if config.feedforward_activation == "relu" else nn.GELU()
         self.dropout = Dropout(config.dropout)

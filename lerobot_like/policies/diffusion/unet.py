@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lerobot_like.policies.diffusion.config import HEAD_GROUPS, DiffusionConfig
-from lerobot_like.policies.layers import Conv1d, Mish
+from lerobot_like.policies.layers import Conv1d, Linear, Mish
 
 
 def _convolution(config: DiffusionConfig, inputs: int, outputs: int, n_groups: int | None = None) -> nn.Sequential:
@@ -27,7 +27,7 @@ class FilmBlock(nn.Module):
         super().__init__()
         self.scales = config.use_film_scale_modulation
         self.conv1, self.conv2 = _convolution(config, inputs, outputs), _convolution(config, outputs, outputs)
-        self.film = nn.Linear(condition_size, outputs * (1 + self.scales))
+        self.film = Linear(condition_size, outputs * (1 + self.scales))
         self.shortcut = nn.Identity() if inputs == outputs else Conv1d(inputs, outputs, 1)
 
     def forward(self, sequence: Tensor, condition: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class UNet(nn.Module):
         super().__init__()
         self.code_size = code = config.diffusion_step_embed_dim
         widths, condition = config.down_dims, code + context_size
-        self.level_mlp = nn.Sequential(nn.Linear(code, 4 * code), nn.Mish(), nn.Linear(4 * code, code))
+        self.level_mlp = nn.Sequential(Linear(code, 4 * code), nn.Mish(), Linear(4 * code, code))
         self.down = nn.ModuleList(
             Level(config, *pair, condition) for pair in itertools.pairwise((action_size, *widths))
         )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lerobot_like.features import ACTION, ENV_STATE, STATE, Batch, camera_keys
-from lerobot_like.policies.layers import ELU, Mish, is_eager_on_cpu
+from lerobot_like.policies.layers import ELU, Linear, Mish, is_eager_on_cpu
 from lerobot_like.policies.tdmpc.config import TDMPCConfig
 
 _KERNELS = (7, 5, 3, 3)  # Each with a stride of 2 and no padding.
@@ -40,8 +40,8 @@ class WorldModel(nn.Module):
         self.input_keys = [*camera_keys(inputs), *(key for key in (ENV_STATE, STATE) if key in inputs)]
         self.encoders = nn.ModuleList(_encoder(config, inputs[key].shape) for key in self.input_keys)
         self.dynamics = nn.Sequential(*_trunk(latent + action, width), *_to_latent(config, width))
-        self.reward_head = nn.Sequential(*_trunk(latent + action, width), nn.Linear(width, 1))
-        self.policy_head = nn.Sequential(*_trunk(latent, width), nn.Linear(width, action), nn.Tanh())
+        self.reward_head = nn.Sequential(*_trunk(latent + action, width), Linear(width, 1))
+        self.policy_head = nn.Sequential(*_trunk(latent, width), Linear(width, action), nn.Tanh())
         q_heads = [_critic(latent + action, width) for _ in range(config.q_ensemble_size)]
         self.q_heads = nn.ModuleList(q_heads)
         self.value_head = _critic(latent, width)
@@ -94,20 +94,20 @@ def _encoder(config: TDMPCConfig, shape: tuple[int, ...]) -> nn.Module:
     if len(shape) == 3:
         return PictureEncoder(config, shape)
     width = config.state_encoder_hidden_dim
-    return nn.Sequential(nn.Linear(shape[0], width), ELU(), *_to_latent(config, width))
+    return nn.Sequential(Linear(shape[0], width), ELU(), *_to_latent(config, width))
 
 
 def _to_latent(config: TDMPCConfig, inputs: int) -> list[nn.Module]:
-    return [nn.Linear(inputs, config.latent_dim), nn.LayerNorm(config.latent_dim), nn.Sigmoid()]
+    return [Linear(inputs, config.latent_dim), nn.LayerNorm(config.latent_dim), nn.Sigmoid()]
 
 
 def _trunk(inputs: int, width: int) -> list[nn.Module]:
-    return [layer for size in (inputs, width) for layer in (nn.Linear(size, width), nn.LayerNorm(width), Mish())]
+    return [layer for size in (inputs, width) for layer in (Linear(size, width), nn.LayerNorm(width), Mish())]
 
 
 def _critic(inputs: int, width: int) -> nn.Sequential:
-    first = nn.Linear(inputs, width), nn.LayerNorm(width), nn.Tanh()
-    return nn.Sequential(*first, nn.Linear(width, width), ELU(), nn.Linear(width, 1))
+    first = Linear(inputs, width), nn.LayerNorm(width), nn.Tanh()
+    return nn.Sequential(*first, Linear(width, width), ELU(), Linear(width, 1))
 
 
 @torch.no_grad()
