@@ -71,6 +71,7 @@ $(INSTALLED): pyproject.toml
 		|| sh tools/apt-install $$($(PYTHON) -c "import sys; print('python%d.%d-venv' % sys.version_info[:2])")
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/python -c "import sys; sys.exit(sys.version_info >= (3, 13))" || $(BIN)/pip install --quiet tools/no-labmaze/
 	$(if $(LOWEST),$(BIN)/python tools/lowest-versions > $(VENV)/lowest.txt)
 	$(BIN)/pip install --editable ".[$(EXTRAS)]" $(if $(LOWEST),--constraint $(VENV)/lowest.txt)
 	touch $@
