@@ -16,12 +16,13 @@ def prepare(flags: dict[str, Any]) -> Job:
     config.backend.resolve(config.num_processes)
 
     def work() -> None:
-        from lerobot_like.training import doctor
+        from lerobot_like.training.doctor import findings
+        from lerobot_like.training.trial import trial
 
-        for is_there, finding in doctor.findings():
+        for is_there, finding in findings():
             console.say(f"{'yes' if is_there else 'no ':<4} {finding}")
         if flags:
-            console.say(f"yes  {doctor.trial(config)}")
+            console.say(f"yes  {trial(config)}")
         else:
             console.say("\nAdd --num_processes or --backend.type to check that a short run there matches one process.")
 
