@@ -1,5 +1,6 @@
 """What all commands share: help, starting processes, and turning errors into exit statuses."""
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -100,6 +101,7 @@ def _set_process_up() -> None:
 
 def _tune_memory() -> None:
     gc.set_threshold(10_000, 10, 100)  # At Python's defaults, a fifth of the start goes to searching torch for cycles.
+    atexit.register(gc.freeze)  # And the exit would search it for another second or two.
     # A fresh page costs a fault, and those take a tenth of a step on a CPU. So large tensors get huge pages, and
     # the memory of smaller ones is kept for the next.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
