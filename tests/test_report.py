@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lerobot_like import load_dataset
-from lerobot_like.training.report.charts import Series, chart
+from lerobot_like.training.report.charts import Axis, Series, chart
 from tests.helpers import ALOHA, SHORT_EVAL, read_json, refusal, run_here, train_toy
 
 NASTY = "<img src=x onerror=alert(1)>"
@@ -80,3 +80,10 @@ def test_a_run_cannot_pull_another_file_into_the_page(run, tmp_path, capsys):
 def test_every_point_lies_inside_its_chart(points, log):
     (path,) = re.findall(r'points="(.*?)"', chart("", [Series("", "", points)], "", log=log))
     assert all(0 <= float(x) <= 440 and 0 <= float(y) <= 250 for x, y in (each.split(",") for each in path.split()))
+
+
+@given(st.floats(1e-20, 1e20), st.floats(31, 1e20))
+def test_a_logarithmic_axis_has_enough_marks_to_be_read(low, ratio):
+    axis = Axis.around([low, low * ratio], may_be_log=True)
+    assert axis.is_log
+    assert 2 <= len(axis.ticks()) <= 8

@@ -44,8 +44,10 @@ class Axis:
 
     def ticks(self) -> list[float]:
         if self.is_log:
-            powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
-            return [10.0**power for power in powers[:: len(powers) // 7 + 1]]
+            powers = range(math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
+            digits = (1, 3) if len(powers) <= 4 else (1,)
+            marks = [digit * 10.0**power for power in powers[:: len(powers) // 7 + 1] for digit in digits]
+            return [mark for mark in marks if self.low <= mark <= self.high]
         unit = 10 ** math.floor(math.log10((self.high - self.low) / 6))
         step = next(each * unit for each in (1, 2, 5, 10, 20) if (self.high - self.low) / (each * unit) <= 6)
         return [index * step for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
@@ -57,7 +59,8 @@ def chart(
     """A figure, or nothing if there is nothing to draw. With `log`, a wide range of values gets such an axis."""
     if not (series := [each for each in series if each.points]):
         return ""
-    across = Axis.around([x for each in series for x, _ in each.points])
+    origin = [0] if any(each.shape == "line" for each in series) else []  # Time starts at 0, even for one point.
+    across = Axis.around([*origin, *(x for each in series for x, _ in each.points)])
     heights = [y for each in series for _, y in each.points] + [
         y for each in series for ys in each.intervals for y in ys
     ]
