@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -36,8 +37,8 @@ def report(name, values, form):
 
 
 def scaling(folder, repeats):
-    def training(n, run):
-        flags = [*QUICKSTART, *COMPUTE_BOUND, "--steps=5", "--log_freq=1", f"--num_processes={n}"]
+    def training(n, run, *more):
+        flags = [*QUICKSTART, *COMPUTE_BOUND, "--steps=6", "--log_freq=1", f"--num_processes={n}", *more]
         command("train", *flags, f"--output_dir={run}")
         return statistics.median(row["samples_per_s"] for row in rows(run)[2:])
 
@@ -46,9 +47,17 @@ def scaling(folder, repeats):
         command("eval", *flags, f"--num_processes={n}", f"--output_dir={run}")
         return 1 / json.loads((run / "eval_info.json").read_text())["overall"]["eval_s"]
 
-    for work in training, evaluation:
-        rates = [[work(n, folder / f"{work.__name__}-{turn}-{n}") for n in (1, 2)] for turn in range(repeats)]
-        report(f"{work.__name__}, 2 processes against 1", [two / one for one, two in rates], ".2f")
+    def apart(turn):
+        """What the two cores can give: two runs at once, of half the batch each, that exchange nothing."""
+        with ThreadPoolExecutor() as pool:
+            return sum(pool.map(lambda n: training(1, folder / f"apart-{turn}-{n}", "--batch_size=64"), (0, 1)))
+
+    turns = range(repeats)
+    rates = [[*(training(n, folder / f"training-{turn}-{n}") for n in (1, 2)), apart(turn)] for turn in turns]
+    report("training, 2 processes against 1", [two / one for one, two, _ in rates], ".2f")
+    report("two separate runs of half the batch, against 1", [both / one for one, _, both in rates], ".2f")
+    rates = [[evaluation(n, folder / f"evaluation-{turn}-{n}") for n in (1, 2)] for turn in turns]
+    report("evaluation, 2 processes against 1", [two / one for one, two in rates], ".2f")
 
 
 def overhead(folder, repeats, period=20):

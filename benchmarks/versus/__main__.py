@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import shutil
 import statistics
 import sys
 import tempfile
@@ -63,7 +64,11 @@ def main():
         )
         if not material.exists():
             material.mkdir(parents=True)
-            run([sys.executable, "-m", "benchmarks.versus.material", material])
+            try:
+                run([sys.executable, "-m", "benchmarks.versus.material", material])
+            except BaseException:
+                shutil.rmtree(material)  # Or the next run would take it for whole.
+                raise
         versions = " and ".join(f"{side.torch_version()} ({side.name})" for side in sides)
         print(
             f"{platform.machine()}, {options.threads} threads, torch {versions}; median and range of {options.repeats}"
