@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ class Updater:
     one that holds the `weights()` that go with `state`. Call every method on every rank.
     """
 
-    _ADAM_OPTIONS: ClassVar[dict[str, Any]] = {"fused": True}
+    _IS_TRACED: ClassVar[bool] = False  # Whether a compiler records the optimizer's step.
 
     def __init__(self, model: nn.Module, devices: DeviceEnv, rule: UpdateRule, state: Tensors | None = None) -> None:
         check_precision(rule.precision, devices.device)
@@ -60,7 +60,7 @@ class Updater:
         self._model = self._place(model).train()
         self._parameters = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
         self._optimizer = optimizers.make_optimizer(
-            self._parameters, rule.optimizer, rule.lr_multipliers, **self._ADAM_OPTIONS
+            self._parameters, rule.optimizer, rule.lr_multipliers, self._IS_TRACED
         )
         self.base_lr = self._optimizer.defaults["lr"]
         self._base_rates = [group["lr"] for group in self._optimizer.param_groups]

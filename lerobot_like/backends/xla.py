@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,7 +32,6 @@ T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 
 _AXIS = "fsdp"
-_NO_RATE = 1e-20  # In place of 0, since this form of Adam divides by the rate.
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
@@ -134,7 +133,7 @@ class PodEnv(XlaEnv, GroupEnv):
 
 class XlaUpdater(Updater):
     _devices: XlaEnv
-    _ADAM_OPTIONS: ClassVar[dict[str, Any]] = {"capturable": True}  # Its step count stays on the device.
+    _IS_TRACED = True
 
     def step(self, batch: Tensors, lr_scale: float = 1.0) -> Tensors:
         import torch_xla
@@ -142,11 +141,6 @@ class XlaUpdater(Updater):
         metrics = super().step(batch, lr_scale)
         torch_xla.sync()
         return metrics
-
-    def _descend(self) -> Tensor:
-        for group in self._optimizer.param_groups:
-            group["lr"] = max(group["lr"], _NO_RATE)
-        return super()._descend()
 
     def _make_slots(self) -> None:
         super()._make_slots()
