@@ -87,7 +87,7 @@ def progress_so_far(
     progress.dataset_signature = signature
     console.say(f"resuming after step {progress.step} of {config.steps}, from {start.checkpoint}")
     if progress.world_size != devices.world_size:
-        console.say(f"it was saved by {progress.world_size} processes, so the run will not be the same bit for bit")
+        console.say(f"the number of processes was {progress.world_size}, so the run will not be the same bit for bit")
     if progress.stream_layout != layout:
         console.warn(
             "the processes, workers or --dataset.buffer_size have changed, so the stream is dealt anew: in this pass, "
