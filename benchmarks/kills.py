@@ -26,10 +26,10 @@ MOMENTS = {"training": 5, "a save": 4, "the start": 1}  # And how often each is 
 VICTIMS = ["every process", "the launcher", "rank 0", "rank 1"]
 
 
-def kill_once(flags, run, chance, start_s):
+def kill_once(flags, run, chance, start_s, after_a_save):
     """Returns when and whom, and how long the start took."""
     (moment,), victim = chance.choices(list(MOMENTS), list(MOMENTS.values())), chance.choice(VICTIMS)
-    moment = "training" if moment == "the start" and not start_s else moment
+    moment = "training" if moment == "the start" and (after_a_save or not start_s) else moment
     started, delay = time.monotonic(), chance.random()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with subprocess.Popen(command("train", *flags), start_new_session=True, **pipes) as job:
@@ -38,6 +38,8 @@ def kill_once(flags, run, chance, start_s):
         else:
             next(line for line in job.stdout if line.startswith("step"))
             start_s = time.monotonic() - started
+            if after_a_save:
+                next(line for line in job.stdout if " saved " in line)
             time.sleep(0.4 * delay)
         ranks = psutil.Process(job.pid).children()
         while moment == "a save" and job.poll() is None and not any(run.glob("checkpoints/.*.partial/*/*")):
@@ -55,11 +57,14 @@ def kill_once(flags, run, chance, start_s):
 def survive(folder, n_kills, seed, more_flags=()):
     data, chance, tally, start_s = write_dataset(folder / "data", [9, 3, 14, 6]), random.Random(seed), [], 0
     killed, whole = folder / "killed", folder / "whole"
-    for _ in range(n_kills):
+    for index in range(n_kills):
         flags = toy_flags(data, killed, *RECIPE, *more_flags, "--steps=100000")
-        moment, victim, start_s = kill_once(flags, killed, chance, start_s)
+        # On a slow backend every kill could come before the first save, and nothing would ever be resumed.
+        moment, victim, start_s = kill_once(flags, killed, chance, start_s, after_a_save=index % 2 == 1)
         tally += [f"in {moment}", victim, *["left half a checkpoint"] * any(killed.glob("checkpoints/.*.partial"))]
-    steps = max([0, *(int(path.name) for path in killed.glob("checkpoints/0*"))]) + 24
+    saved = [int(path.name) for path in killed.glob("checkpoints/0*")]
+    assert saved, "no checkpoint was finished, so nothing is resumed: use more kills"
+    steps = max(saved) + 24
     for run in killed, whole:
         flags = toy_flags(data, run, *RECIPE, *more_flags, f"--steps={steps}")
         subprocess.run(command("train", *flags), check=True, stdout=subprocess.DEVNULL, timeout=900)
