@@ -29,6 +29,7 @@ _INTERRUPTED = "interrupted_activity"
 
 activity = Activity("setting up", Life.SHARED_WORK)
 stop_signal = 0  # The signal that asked this rank to stop, or that the watchdog has heard of from another.
+fault = ""  # Why this rank cannot go on, as found by another thread while the main one is busy.
 _latest = memoryview(mmap.mmap(-1, 8)).cast("d")  # Shared memory, so that forked loader workers beat for their rank.
 
 

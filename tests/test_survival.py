@@ -79,9 +79,10 @@ def training(start, toy_data, tmp_path):
 
 def the_error(job, others, within_s=60):
     """The job ends in time, with status 1, one line, and no process left."""
-    (line,) = job.communicate(timeout=within_s)[1].splitlines()
-    assert job.returncode == 1 and line.startswith("error: ") and not living(others)
-    return line
+    errors = job.communicate(timeout=within_s)[1]
+    assert len(errors.splitlines()) == 1 and errors.startswith("error: "), errors
+    assert job.returncode == 1 and not living(others)
+    return errors
 
 
 def saved_step(run):
@@ -187,12 +188,21 @@ def test_a_frozen_rank_ends_the_job_in_time_and_is_named(training, rank):
 
 
 @pytest.mark.parametrize(
-    ("number", "cause"), [(signal.SIGKILL, "DataLoader worker"), (signal.SIGSTOP, "stalled while waiting for a batch")]
+    ("number", "cause"),
+    [(signal.SIGKILL, "loader worker 0 was killed by SIGKILL"), (signal.SIGSTOP, "stalled while waiting for a batch")],
 )
 def test_a_loader_worker_that_dies_or_freezes_ends_the_job(training, number, cause):
     job, workers = training("--num_workers=2", IMPATIENT)
     workers[0].send_signal(number)
     assert cause in the_error(job, workers, within_s=TIMEOUT_S + 3)
+
+
+def test_a_loader_worker_that_dies_in_a_long_evaluation_ends_the_job_in_time(start, toy_data, tmp_path):
+    flags = toy_flags(toy_data, tmp_path / "run", "--steps=9", "--eval_freq=2", "--num_workers=1", IMPATIENT)
+    slow = [*unruly(rank=0, step_s=0.5, mark=f"{tmp_path}/mark"), "--env.episode_length=1000"]
+    job, (worker,) = start(command("train", *flags, *slow), (tmp_path / "mark").exists)
+    worker.kill()
+    assert "loader worker 0 was killed by SIGKILL" in the_error(job, [worker], within_s=TIMEOUT_S)
 
 
 @pytest.mark.parametrize(

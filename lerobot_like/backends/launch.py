@@ -171,12 +171,13 @@ def _wait(ranks: list[subprocess.Popen], floor: int) -> int:
             time.sleep(0.05)
         return stop_status(-status) if status < 0 else status
     if is_unexplained:
-        print(f"error: rank {statuses.index(status)} {_ending(status)}.", file=sys.stderr)
+        print(f"error: rank {statuses.index(status)} {ending(status, SAVE_MEMORY)}.", file=sys.stderr)
     return 2 if status == 2 and not is_unexplained else 1
 
 
-def _ending(status: int) -> str:
-    if status > 0:
+def ending(status: int, how_to_save_memory: str) -> str:
+    """What a process's exit status says of it."""
+    if status >= 0:
         return f"exited with status {status}"
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-    return f"was killed by {name}" + f", as happens when memory runs out. {SAVE_MEMORY}" * (name == "SIGKILL")
+    return f"was killed by {name}" + f", as happens when memory runs out. {how_to_save_memory}" * (name == "SIGKILL")

@@ -84,7 +84,7 @@ class Watchdog:
         self._threads[-1].start()
 
     def _watch(self) -> None:
-        me, idle_s, unbeaten_s = self._world.rank, 0.0, 0.0
+        me, idle_s, unbeaten_s, faulty_s = self._world.rank, 0.0, 0.0, 0.0
         silences: dict[int, float] = {}
         counts: dict[int, int] = {}
         clock, beat, work = time.monotonic(), pulse.latest_beat(), _work_done()
@@ -107,6 +107,11 @@ class Watchdog:
                 count = reports[rank].count if rank in reports else 0
                 silences[rank] = silences.get(rank, 0.0) + passed if count == counts.get(rank) else 0.0
                 counts[rank] = count
+            # The main thread ends more gently, if it notices in time. It may be in a long evaluation.
+            faulty_s = faulty_s + passed if (fault := pulse.fault) else 0.0
+            if faulty_s > self._timeout_s / 2:
+                launch.report_once(f"rank {me}: {fault}" if me else fault)
+                os._exit(1)
             if found := verdict(reports, silences, self._timeout_s - 6 * self._tick_s):
                 self._end(found, [rank for rank in self._ranks if silences[rank] < self._timeout_s / 2])
 

@@ -1,13 +1,11 @@
 """Each step's batch: a function of the seed and the step, of which a rank takes its slice."""
 
-import os
-import signal
 from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from lerobot_like import seeding
 from lerobot_like.backends import launch
@@ -18,11 +16,11 @@ from lerobot_like.datasets.order import SampleOrder, rows_of_samples
 from lerobot_like.datasets.replay import ReplayBuffer
 from lerobot_like.datasets.stream import Stream
 from lerobot_like.datasets.stream_order import StreamOrder
-from lerobot_like.errors import InputError
 from lerobot_like.features import Batch, camera_keys, valid_steps_key
 from lerobot_like.policies import PolicyConfig
 from lerobot_like.training.config import TrainConfig
 from lerobot_like.training.on_device import DeviceStage, plan_key
+from lerobot_like.training.workers import made_ahead
 
 _MOST_DEFAULT_WORKERS = 4
 _MOST_BATCHES_AHEAD = 16  # For each streaming worker.
@@ -93,25 +91,8 @@ class Batches:
         if not (n_workers := count_workers(self._config, devices)):
             yield from (finish(self.at(step)) for step in steps)
             return
-        loader = DataLoader(
-            _ByStep(self),
-            batch_size=None,
-            sampler=steps,
-            num_workers=n_workers,
-            prefetch_factor=self._batches_ahead,
-            pin_memory=devices.device.type == "cuda",
-            worker_init_fn=_start_worker,
-        )
-        batches: Any = iter(loader)
-        try:
-            for batch in batches:
-                if isinstance(batch, InputError):
-                    raise batch
-                yield finish(batch)
-        finally:
-            batches._shutdown_workers()
-            for worker in batches._workers:  # One that is stuck ignores the SIGTERM that Python sends it at exit.
-                worker.kill()
+        with closing(made_ahead(self.at, steps, n_workers, self._batches_ahead, devices.device)) as batches:
+            yield from map(finish, batches)
 
     def _draw(self, step: int) -> Draw:
         assert self._dataset is not None
@@ -123,7 +104,7 @@ class Batches:
 
 
 class StreamedBatches(Batches):
-    """The loader deals steps to its workers in turn, so each worker stays in one lane of the order."""
+    """Workers take the steps in turn, so each stays in one lane of the order."""
 
     _dataset: Stream
 
@@ -162,21 +143,3 @@ class MixedBatches(Batches):
         replayed = self._buffer.rows_of(generator.integers(self._buffer.n_steps, size=self._n_replayed))
         recorded = [] if self._dataset is None else super()._draw(step)
         return [(self._buffer, replayed), *((source, rows[self._n_replayed :]) for source, rows in recorded)]
-
-
-class _ByStep(torch.utils.data.Dataset):
-    def __init__(self, batches: Batches) -> None:
-        self._batches = batches
-
-    def __getitem__(self, step: int) -> "Batch | InputError":
-        try:
-            return self._batches.at(step)
-        except InputError as error:
-            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
-
-
-def _start_worker(worker: int) -> None:
-    launch.exit_with_parent(os.getppid())
-    # Ctrl-C and job schedulers signal every process, and the trainer needs a few more batches before it can save.
-    for number in launch.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
