@@ -3,11 +3,13 @@
 import mmap
 import multiprocessing
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from lerobot_like import console, pulse
 from lerobot_like.datasets import cache_folder
@@ -68,7 +70,10 @@ class CachedFrames(Frames):
             self._open()
         for slot in self._slots(rows).flat:
             self._ensure(slot)
-        return self._pictures[rows]
+        pictures = np.empty((*rows.shape, *self.shape), np.uint8)
+        flat = torch.from_numpy(pictures).view(rows.size, self._pictures.shape[1])
+        torch.index_select(self._pictures, 0, torch.tensor(rows.ravel()), out=flat)  # numpy would copy on one thread.
+        return pictures
 
     def fill(self, part: int = 0, parts: int = 1) -> None:
         """Decode all that is missing. Of `parts` processes that do so together, each starts on its own part."""
@@ -111,7 +116,8 @@ class CachedFrames(Frames):
     def _open(self) -> None:
         self._file = cache_folder.claim(self.path, self.n_bytes + len(self._episodes))
         mapped = np.asarray(np.memmap(self._file, np.uint8, mode="r"))
-        self._pictures = mapped[: self.n_bytes].reshape(-1, *self.shape)
+        with warnings.catch_warnings(action="ignore"):  # That the map is read-only.
+            self._pictures = torch.from_numpy(mapped[: self.n_bytes]).view(int(self._starts[-1]), -1)
         self._whole = mapped[self.n_bytes :]
 
     def _ensure(self, slot: int) -> None:
