@@ -5,13 +5,24 @@ INSTALLED := $(VENV)/.installed
 XLA_VENV ?= .venv-xla
 EXTRAS ?= all,dev
 LEROBOT_VENV ?= .venv-lerobot
+SEAWEEDFS ?= .venv-seaweedfs
 PYTHON312 ?= python3.12
+DEVICE := cuda
+LEROBOT_LIKE_TEST_DATA ?= ../shared/data
+PUSHT ?= $(LEROBOT_LIKE_TEST_DATA)/recorded/pusht_cchi_v7_replay.zarr
+PYTHON_AS_IS := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 # Most of a test's time goes to starting processes, on one core.
 IN_PARALLEL := OMP_NUM_THREADS=1
-PARALLEL_FLAGS := --numprocesses=2 --dist=loadfile
-CORE_TESTS := act datasets ddp diffusion from_lerobot launch lerobot_commands online settings training
+# In their own order, the long files of tests/integration come early enough for short ones to fill the end.
+PARALLEL_FLAGS := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# Where it is set, each of those processes would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+SLURM_PACKAGES := slurmctld slurmd slurm-client munge iproute2
+CORE_TESTS := tests/config tests/training tests/runs tests/released/test_stored_files.py \
+	tests/datasets/test_datasets.py tests/integration/test_ddp.py \
+	tests/integration/test_launch.py $(addprefix tests/policies/test_,act.py diffusion.py from_lerobot.py onnx.py)
 
-.PHONY: quickstart test test-xla test-lowest test-gpu benchmark benchmark-gpu lint format setup setup-xla opengl
+.PHONY: quickstart test test-unit test-xla test-lowest test-cluster test-gpu check-gpu benchmark benchmark-learning benchmark-gpu lint format setup setup-xla opengl
 
 quickstart: setup
 	$(BIN)/lerobot-like train --preset=quickstart --output_dir=outputs/quickstart --resume=auto
@@ -19,15 +30,28 @@ quickstart: setup
 test: setup
 	$(IN_PARALLEL) $(BIN)/pytest $(PARALLEL_FLAGS)
 
-# torch_xla needs an older torch, and so an environment of its own. It also holds the rest at their lowest versions.
+test-unit: setup
+	$(IN_PARALLEL) $(BIN)/pytest $(PARALLEL_FLAGS) --ignore=tests/integration -m "not slow and not xla and not cluster"
+
+# torch_xla needs an older torch, and so an environment of its own. It also holds the rest at their lowest versions,
+# which the extras language and metaworld do not allow.
 setup-xla:
-	$(MAKE) setup VENV=$(XLA_VENV) EXTRAS=all,xla,dev LOWEST=yes
+	$(MAKE) setup VENV=$(XLA_VENV) EXTRAS=accelerate,aloha,deepspeed,formats,onnx,pusht,s3,serve,tensorboard,wandb,xla,dev LOWEST=yes
 
 test-xla: setup-xla
 	$(XLA_VENV)/bin/pytest -m xla
 
 test-lowest: setup-xla
-	$(IN_PARALLEL) $(XLA_VENV)/bin/pytest $(PARALLEL_FLAGS) $(CORE_TESTS:%=tests/test_%.py)
+	$(IN_PARALLEL) $(XLA_VENV)/bin/pytest $(PARALLEL_FLAGS) $(CORE_TESTS)
+
+test-cluster: $(INSTALLED) $(SEAWEEDFS)/bin/weed
+	@dpkg -s $(SLURM_PACKAGES) >/dev/null 2>&1 || sh tools/apt-install $(SLURM_PACKAGES)
+	$(IN_PARALLEL) PATH="$(abspath $(SEAWEEDFS))/bin:$$PATH:/usr/sbin" \
+		sh tools/isolated $(BIN)/python -m pytest -p no:cacheprovider -m cluster tests/cluster $(ARGS)
+
+$(SEAWEEDFS)/bin/weed:
+	@command -v micromamba >/dev/null || { echo "error: SeaweedFS comes from conda-forge. Install micromamba, or set SEAWEEDFS to a folder that has bin/weed." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(abspath $(SEAWEEDFS)) --override-channels --channel conda-forge "seaweedfs>=4.18"
 
 test-gpu: setup
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU here')"
@@ -38,10 +62,17 @@ benchmark: setup $(LEROBOT_VENV)/.installed
 	@command -v ffmpeg >/dev/null || sh tools/apt-install ffmpeg
 	$(BIN)/python -m benchmarks.versus $(LEROBOT_VENV)/bin/python $(ARGS)
 
-# It installs nothing, so that it also runs on a machine with no network.
+# Several hours. ROWS="quickstart walker-walk" runs only those. PUSHT is Diffusion Policy's demonstrations.
+benchmark-learning: setup
+	$(BIN)/python -m benchmarks.learning $(ROWS) --pusht="$(PUSHT)" $(ARGS)
+
+# These two install nothing, so that they also run on a machine with no network. DEVICE=cpu rehearses the first.
+check-gpu:
+	$(PYTHON_AS_IS) -m benchmarks.check_gpu --device=$(DEVICE) $(ARGS)
+
 benchmark-gpu:
 	$(if $(wildcard $(LEROBOT_VENV)/.installed),LEROBOT_PYTHON=$(abspath $(LEROBOT_VENV))/bin/python) \
-		$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
+		$(PYTHON_AS_IS) -m benchmarks.gpu $(ARGS)
 
 $(LEROBOT_VENV)/.installed:
 	sh tools/make-python312-venv $(LEROBOT_VENV) $(PYTHON312)
@@ -74,4 +105,5 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -c "import sys; sys.exit(sys.version_info >= (3, 13))" || $(BIN)/pip install --quiet tools/no-labmaze/
 	$(if $(LOWEST),$(BIN)/python tools/lowest-versions > $(VENV)/lowest.txt)
 	$(BIN)/pip install --editable ".[$(EXTRAS)]" $(if $(LOWEST),--constraint $(VENV)/lowest.txt)
+	$(BIN)/pip install --quiet --no-deps openpi-client==0.1.2  # For the server's tests. It asks for NumPy 1, and runs on 2.
 	touch $@

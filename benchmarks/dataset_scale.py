@@ -19,25 +19,30 @@ import pyarrow.parquet as pq
 import torch
 
 from lerobot_like.backends.device_env import DeviceEnv
-from lerobot_like.datasets import writer as v3_writer
+from lerobot_like.config.train import TrainConfig
 from lerobot_like.datasets.config import DatasetConfig
 from lerobot_like.datasets.dataset import Dataset
-from lerobot_like.datasets.episode import EpisodeBuilder
 from lerobot_like.datasets.source import Source
 from lerobot_like.datasets.stream import Stream
-from lerobot_like.datasets.writer import DatasetWriter
+from lerobot_like.datasets.tools import writer as v3_writer
+from lerobot_like.datasets.tools.episode import EpisodeBuilder
+from lerobot_like.datasets.tools.writer import DatasetWriter
 from lerobot_like.policies import ACTConfig
-from lerobot_like.training.batches import Batches, StreamedBatches
-from lerobot_like.training.config import TrainConfig
+from lerobot_like.runtime.stop import StopRequest
+from lerobot_like.training.data_loader import DataLoader
 
-ROWS, CAMERA, STEPS = 400, "observation.images.top", 100
+ROWS = 400
+CAMERA = "observation.images.top"
+STEPS = 100
+EPISODE_COUNTS = 500, 5000
 
 
 def write(root, n_episodes):
-    """As v3.0, and as v2.1 with the same episodes."""
-    generator, builder = np.random.default_rng(0), EpisodeBuilder("wiggle", 50)
+    """Write the same episodes as v3.0 and as v2.1. They all reuse one video, since encoding thousands is slow."""
+    generator = np.random.default_rng(0)
+    builder = EpisodeBuilder("wiggle", 50)
     for row in range(ROWS):
-        builder.add_picture(CAMERA, np.full((16, 16, 3), row % 256, np.uint8))
+        builder.add_image(CAMERA, np.full((16, 16, 3), row % 256, np.uint8))
     episode = builder.finish({"action": np.zeros((ROWS, 14), np.float32)})
     v3_writer._FILE_SIZE_MB = 2
     writer = DatasetWriter(root / "v3", 50, None, {})
@@ -60,7 +65,7 @@ def measure(root, mode):
     settings = DatasetConfig(root=root, streaming=mode == "streaming", cache=False)
     started = time.perf_counter()
     source = Source(settings)
-    source.check_whole()
+    source.check_complete()
     dataset = (Stream if settings.streaming else Dataset)(source, source.episodes)
     dataset.stats(dataset.features, use_imagenet_stats=True)
     open_s = time.perf_counter() - started
@@ -68,8 +73,9 @@ def measure(root, mode):
     config = TrainConfig(
         policy=ACTConfig().fitted_to(dataset.features, ""), dataset=settings, batch_size=32, num_workers=1
     )
-    batches = StreamedBatches(dataset, config, 0, 1, 1) if settings.streaming else Batches(dataset, config)
-    for step, _ in enumerate(batches.stream(range(1, STEPS + 50), DeviceEnv(torch.device("cpu"))), 1):
+    steps = range(1, STEPS + 50)  # The worker must still be alive when it is measured.
+    loader = DataLoader(dataset, None, None, config, steps, DeviceEnv(torch.device("cpu")), StopRequest())
+    for step, _ in zip(steps, loader, strict=True):
         if step == STEPS:
             (worker,) = psutil.Process().children()
             private_mb = worker.memory_full_info().uss / 1e6
@@ -77,25 +83,28 @@ def measure(root, mode):
     print(f"| {len(dataset.episodes):,} | {len(dataset):,} | {open_s:.1f} s | {private_mb:.0f} MB | {peak_mb:.0f} MB |")
 
 
-if sys.argv[1:2] == ["measure"]:
-    measure(*sys.argv[2:])
-elif sys.argv[1:2] == ["write"]:
-    write(Path(sys.argv[2]), int(sys.argv[3]))
-else:
+def in_subprocess(*arguments):
+    """Run a stage in a fresh process, so that no measurement includes another's memory."""
+    command = [sys.executable, "-m", "benchmarks.dataset_scale", *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def main():
     print("| Dataset | Episodes | Rows | To open | A worker's private memory | The main process's peak |")
     with tempfile.TemporaryDirectory() as folder:
+        for n_episodes in EPISODE_COUNTS:
+            in_subprocess("write", f"{folder}/{n_episodes}", n_episodes)
+        for version, mode in ("v3", "in place"), ("v2", "in place"), ("v3", "streaming"):
+            for n_episodes in EPISODE_COUNTS:
+                output = in_subprocess("measure", f"{folder}/{n_episodes}/{version}", mode)
+                print(f"| {version}, {mode}", output.splitlines()[-1], flush=True)
 
-        def apart(*arguments):
-            """In a fresh process, so that no figure holds another's memory."""
-            command = [sys.executable, "-m", "benchmarks.dataset_scale", *map(str, arguments)]
-            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
-        for n_episodes in 500, 5000:
-            apart("write", f"{folder}/{n_episodes}", n_episodes)
-        for layout, mode in ("v3", "in place"), ("v2", "in place"), ("v3", "streaming"):
-            for n_episodes in 500, 5000:
-                print(
-                    f"| {layout}, {mode}",
-                    apart("measure", f"{folder}/{n_episodes}/{layout}", mode).splitlines()[-1],
-                    flush=True,
-                )
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["measure", root, mode]:
+            measure(root, mode)
+        case ["write", root, n_episodes]:
+            write(Path(root), int(n_episodes))
+        case _:
+            main()

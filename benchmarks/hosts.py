@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 ADDRESSES = "10.77.0.1", "10.77.0.2"  # They exist only inside the two namespaces.
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
-_MTU = 60_000  # Few, large packets keep the relay's own work small.
+_MTU = 60_000  # Few, large packets keep the relay's overhead small.
 
 
 def ip(*arguments):
@@ -22,7 +22,7 @@ def ip(*arguments):
 
 @contextmanager
 def two_hosts(one_way_delay_s):
-    """Yields their names. Raises OSError or CalledProcessError where they cannot be made."""
+    """Yield the namespaces' names. Raise OSError or CalledProcessError if they cannot be created."""
     names = [f"ll{os.getpid()}-{index}" for index in (0, 1)]
     with ExitStack() as cleanup:
         ends = []
@@ -47,15 +47,15 @@ def two_hosts(one_way_delay_s):
 def _relay(ends, delay_s, done):
     waiting = deque()
     while not done.is_set():
-        patience = max(0, waiting[0][0] - time.monotonic()) if waiting else 0.1
-        for end in select.select(ends, [], [], patience)[0]:
+        timeout = max(0, waiting[0][0] - time.monotonic()) if waiting else 0.1
+        for end in select.select(ends, [], [], timeout)[0]:
             waiting.append((time.monotonic() + delay_s, ends[1 - ends.index(end)], os.read(end, _MTU)))
         while waiting and waiting[0][0] <= time.monotonic():
             os.write(*waiting.popleft()[1:])
 
 
 def train_on(hosts, flags, timeout_s, processes_per_host=1):
-    """One torchrun on each host. Returns what they printed."""
+    """Run torchrun on each host, and return the combined output."""
     jobs = []
     for index, name in enumerate(hosts):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node_rank={index}"]

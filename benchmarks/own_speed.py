@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 QUICKSTART = ["--preset=quickstart", "--record.n_episodes=10", "--num_processes=1"]
-# A ResNet on small pictures: seconds of arithmetic for each step, and 12M parameters to exchange.
+# A ResNet on small images: seconds of arithmetic for each step, and 12M parameters to exchange.
 COMPUTE_BOUND = ["--policy.vision_backbone=resnet18", "--batch_size=128", "--optimizer.lr=1e-5", "--eval_freq=0"]
 PUBLISHED_SIZE = ["--policy.vision_backbone=resnet18", "--policy.dim_model=512", "--policy.dim_feedforward=3200"]
 PUBLISHED_SIZE += ["--policy.n_encoder_layers=4", "--policy.use_vae=true", "--policy.n_vae_encoder_layers=4"]
@@ -44,7 +44,7 @@ def scaling(folder, repeats):
 
     def evaluation(n, run):
         flags = [f"--policy.path={folder}/training-0-1", "--eval.n_episodes=20", "--eval.n_videos=0"]
-        command("eval", *flags, f"--num_processes={n}", f"--output_dir={run}")
+        command("eval", *flags, "--num_sim_workers=0", f"--num_processes={n}", f"--output_dir={run}")
         return 1 / json.loads((run / "eval_info.json").read_text())["overall"]["eval_s"]
 
     def apart(turn):
@@ -68,9 +68,10 @@ def overhead(folder, repeats, period=20):
 
     from lerobot_like.backends import Updater
     from lerobot_like.scripts import cli
-    from lerobot_like.training.tracker import Tracker
+    from lerobot_like.training.trainer import Trainer
+    from lerobot_like.utils import console
 
-    latest, bare_s, step, log = {}, [], Updater.step, Tracker.log
+    latest, bare_s, step, log = {}, [], Updater.step, Trainer.log
 
     def remember(updater, batch, lr_scale):
         latest["batch"] = batch
@@ -79,8 +80,12 @@ def overhead(folder, repeats, period=20):
             latest["optimizer"] = torch.optim.AdamW(latest["policy"].parameters(), 1e-4, fused=True)
         return step(updater, batch, lr_scale)
 
-    def bare_loop(tracker, *row):  # The throughput leaves this call's time out.
-        log(tracker, *row)
+    def log_and_run_bare_loop(trainer, step):
+        log(trainer, step)
+        with trainer.metrics.paused():
+            bare_loop()
+
+    def bare_loop():
         policy, optimizer, started = latest["policy"], latest["optimizer"], time.perf_counter()
         for _ in range(period):
             policy(latest["batch"])["loss"].backward()
@@ -93,14 +98,14 @@ def overhead(folder, repeats, period=20):
     flags = [*QUICKSTART, f"--steps={period * (7 * repeats + 1)}", f"--log_freq={period}", "--eval_freq=0"]
     with (
         mock.patch.object(Updater, "step", remember),
-        mock.patch.object(Tracker, "log", bare_loop),
-        mock.patch("lerobot_like.console.say"),
+        mock.patch.object(Trainer, "log", log_and_run_bare_loop),
+        console.muted(),
     ):
         assert cli.main(["train", *flags, "--optimizer.lr=1e-4", f"--output_dir={folder}/overhead"]) == 0
     steps = [(24 / row["samples_per_s"], row["data_wait_s"]) for row in rows(folder / "overhead")[1:]]
-    extra = [(whole - wait) / bare - 1 for (whole, wait), bare in zip(steps, bare_s[1:], strict=True)]
+    extra = [(total - wait) / bare - 1 for (total, wait), bare in zip(steps, bare_s[1:], strict=True)]
     report("the loop's overhead over a bare one", extra, ".1%")
-    report("the wait for data, of a step", [wait / whole for whole, wait in steps], ".1%")
+    report("the wait for data, of a step", [wait / total for total, wait in steps], ".1%")
 
 
 def saving(folder, repeats):

@@ -1,4 +1,4 @@
-"""Prints the scripted experts' success rates, and what a step and a picture cost."""
+"""Print the scripted experts' success rates, and the time of a step with and without rendering."""
 
 import argparse
 import itertools
@@ -16,7 +16,7 @@ def score_expert(task: str, seeds: range) -> None:
         env.start(seed)
         goal_met = [env.advance(action).success for action in itertools.islice(env.expert(), env.config.episode_length)]
         succeeded, held = succeeded + any(goal_met), held + goal_met[-1]
-    print(f"{task}: the expert succeeded in {succeeded} of {len(seeds)} seeds, and held on in {held}")
+    print(f"{task}: the expert succeeded in {succeeded} of {len(seeds)} seeds, and held the goal in {held}")
 
 
 def time_step(label: str, env) -> None:
@@ -37,11 +37,11 @@ def main() -> None:
         size = {"observation_height": height, "observation_width": width}
         time_step(f"{quality} {height}x{width}", make_env("aloha", task=TASKS[0], render_quality=quality, **size))
 
-    from gym_aloha.env import AlohaEnv  # Only now, since make_env has chosen the OpenGL that it will use.
+    from gym_aloha.env import AlohaEnv  # Imported after make_env has selected the OpenGL backend.
 
-    stock = AlohaEnv("transfer_cube", obs_type="pixels_agent_pos")
-    time_step("gym-aloha itself", stock)
-    stock._env.physics.free()
+    upstream = AlohaEnv("transfer_cube", obs_type="pixels_agent_pos")
+    time_step("gym-aloha itself", upstream)
+    upstream._env.physics.free()
 
 
 if __name__ == "__main__":

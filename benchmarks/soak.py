@@ -1,4 +1,4 @@
-"""A long run with frequent saves and filmed evaluations, and what it holds as time goes by.
+"""A soak test: the resource use over time of a long run with frequent checkpoints and evaluation videos.
 
 python -m benchmarks.soak [--minutes=30] [flags for train]
 """
@@ -21,18 +21,21 @@ PERIODS = 6
 
 
 def sample(job):
-    """Over all of the job's processes: private memory in MB, open files, threads and their number."""
-    family = [job, *job.children(recursive=True)]
-    memory = sum((info := each.memory_info()).rss - info.shared for each in family)
-    return memory / 1e6, sum(each.num_fds() for each in family), sum(each.num_threads() for each in family), len(family)
+    """Return the job's total private memory in MB, and its numbers of open files, threads and processes."""
+    processes = [job, *job.children(recursive=True)]
+    memory = [process.memory_info() for process in processes]
+    private_mb = sum(info.rss - info.shared for info in memory) / 1e6
+    n_files = sum(process.num_fds() for process in processes)
+    n_threads = sum(process.num_threads() for process in processes)
+    return private_mb, n_files, n_threads, len(processes)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--minutes", type=float, default=30)
-options, more = parser.parse_known_args()
+options, train_flags = parser.parse_known_args()
 with tempfile.TemporaryDirectory() as name:
     run = Path(name, "run")
-    train = [sys.executable, "-m", "lerobot_like.scripts.train", *RUN, f"--output_dir={run}", *more]
+    train = [sys.executable, "-m", "lerobot_like.scripts.train", *RUN, f"--output_dir={run}", *train_flags]
     job = psutil.Popen(train, stdout=subprocess.DEVNULL)
     try:
         while not any(run.glob("eval/0*")) and job.poll() is None:  # By then everything has been loaded.
@@ -40,14 +43,17 @@ with tempfile.TemporaryDirectory() as name:
         print("| Until minute | Step | Evaluations | Private memory, MB | Open files | Threads | Processes |")
         print("|---" * 7 + "|")
         for period in range(1, PERIODS + 1):
-            samples, end = [], time.monotonic() + 60 * options.minutes / PERIODS
+            samples = []
+            end = time.monotonic() + 60 * options.minutes / PERIODS
             while time.monotonic() < end:
                 assert job.poll() is None, "the run has ended"
                 with suppress(psutil.NoSuchProcess):
                     samples.append(sample(job))
                 time.sleep(2)
-            reached = [period * options.minutes / PERIODS, int((run / "checkpoints/last").readlink().name)]
-            cells = [*reached, len(list(run.glob("eval/0*"))), *map(statistics.median, zip(*samples, strict=True))]
+            minute = period * options.minutes / PERIODS
+            step = int((run / "checkpoints/last").readlink().name)
+            n_evaluations = len(list(run.glob("eval/0*")))
+            cells = [minute, step, n_evaluations, *map(statistics.median, zip(*samples, strict=True))]
             print("| " + " | ".join(f"{cell:.0f}" for cell in cells) + " |", flush=True)
     finally:
         job.terminate()

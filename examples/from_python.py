@@ -1,4 +1,4 @@
-"""Train and evaluate from Python, and then drive the policy by hand. It needs no extra.
+"""Train and evaluate from Python, and then roll out the policy by hand. No optional dependency is needed.
 
 python examples/from_python.py [STEPS]
 """
@@ -16,15 +16,18 @@ run = train(
     steps=int(sys.argv[1]) if sys.argv[1:] else 6000,
     eval_freq=0,
 )
-score = evaluate(run, run / "score", eval={"n_episodes": 2, "n_videos": 0})
-print(f"average return {score['overall']['avg_sum_reward']:.0f}")
+result = evaluate(run, run / "score", eval={"n_episodes": 2, "n_videos": 0})
+print(f"average return {result['overall']['avg_sum_reward']:.0f}")
 
-policy, env = load_policy(run), make_env("gym", task="Pendulum-v1")
+policy = load_policy(run)
+env = make_env("gym", task="Pendulum-v1")
 policy.reset()
 observation, _ = env.reset(seed=0)
-total, is_over = 0.0, False
-while not is_over:
+episode_return = 0.0
+done = False
+while not done:
     action = policy.select_action({key: torch.from_numpy(value)[None] for key, value in observation.items()})
     observation, reward, terminated, truncated, _ = env.step(action[0].numpy())
-    total, is_over = total + reward, terminated or truncated
-print(f"by hand: return {total:.0f}")
+    episode_return += reward
+    done = terminated or truncated
+print(f"by hand: return {episode_return:.0f}")

@@ -1,4 +1,4 @@
-"""A plain nn.Module in a loop of its own, on any backend. Each of these prints the same losses:
+"""A plain nn.Module in your own training loop, on any backend. Each of these prints the same losses:
 
 python examples/own_loop.py
 torchrun --standalone --nproc_per_node=2 examples/own_loop.py fsdp    (or ddp, or deepspeed)
@@ -26,13 +26,13 @@ with open_devices(BackendConfig(*sys.argv[1:])) as devices:
     torch.manual_seed(0)  # Every rank starts from the same weights.
     updater = make_updater(Regressor(), devices, UpdateRule(OptimizerConfig(lr=0.02, grad_clip_norm=1.0)))
     for step in range(1, 61):
-        x = torch.randn(48, 4, generator=torch.Generator().manual_seed(step))  # The global batch,
-        x = x.chunk(devices.world_size)[devices.rank]  # and this rank's share of it.
+        x = torch.randn(48, 4, generator=torch.Generator().manual_seed(step))  # The global batch.
+        x = x.tensor_split(devices.world_size)[devices.rank]  # This rank's part of it. The parts may differ in size.
         metrics = updater.step({"x": x, "y": x.sum(1).tanh()})
         if step % 20 == 0:
             loss = devices.mean(devices.to_host([metrics["loss"]])).item()
             if devices.is_main:
                 print(f"step {step} loss {loss:.6f}")
 
-    weights = updater.weights()  # Whole and on the CPU, however they were sharded.
+    weights = updater.weights()  # Full tensors on the CPU, however they were sharded.
     Regressor().load_state_dict(weights)

@@ -22,6 +22,6 @@ policy:
   dim_feedforward: 128
   n_encoder_layers: 1
   n_vae_encoder_layers: 1
-  dropout: 0.0  # Dropout's masks are the one thing here that would depend on the number of processes.
+  dropout: 0.0  # Dropout masks are the only thing here that would depend on the number of processes.
 optimizer:
   lr: 1.0e-3

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from lerobot_like.envs import make_env
     from lerobot_like.errors import InputError, RunError
     from lerobot_like.policies.storage import load_policy
-    from lerobot_like.scripts.python import evaluate, export, train
+    from lerobot_like.scripts.common.python_api import evaluate, export, train
 
 __all__ = ["InputError", "RunError", "evaluate", "export", "load_dataset", "load_policy", "make_env", "train"]
 
@@ -19,7 +19,7 @@ _HOMES = {
     "load_policy": "policies.storage",
     "make_env": "envs",
     "RunError": "errors",
-    **dict.fromkeys(("train", "evaluate", "export"), "scripts.python"),
+    **dict.fromkeys(("train", "evaluate", "export"), "scripts.common.python_api"),
 }
 
 

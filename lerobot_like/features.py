@@ -1,4 +1,4 @@
-"""The shared vocabulary: keys, shapes and statistics, under LeRobot's names."""
+"""Feature keys, shapes and statistics that all packages share, under LeRobot's names."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,25 +16,29 @@ ENV_STATE = "observation.environment_state"
 REWARD = "next.reward"
 DONE = "next.done"
 SUCCESS = "next.success"
-TERMINAL = "next.terminal"  # No reward can follow. Unlike DONE, it is false at a time limit.
-IMAGE = "observation.image"  # The camera, where there is only one.
-MOST_PICTURE_SIDE = 8192
-BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+TERMINAL = "next.terminal"  # The next state is terminal. Unlike DONE, it is false at a time limit.
+IMAGE = "observation.image"  # The key of the camera if there is only one.
+TASK = "task"  # In an observation: a sentence for each row.
+TASK_EMBEDDING = "task_embedding"  # That sentence, as a language encoder gives it.
+KNOWN_TASK = "known_task"  # In a training batch: where that sentence is among the policy's own, or -1.
+MAX_IMAGE_SIDE = 8192
+BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")  # Columns, not features.
 
 FeatureType = Literal["VISUAL", "STATE", "ENV", "ACTION"]
 
 Arrays: TypeAlias = dict[str, "np.ndarray"]
 Batch: TypeAlias = dict[str, "torch.Tensor"]
 # Key -> "mean", "std", "min", "max" or a quantile such as "q01" -> one value per column.
-# For images that is (3, 1, 1), on a 0..1 scale.
+# For images the shape is (3, 1, 1), and the values are on a scale of 0 to 1.
 Stats: TypeAlias = dict[str, Arrays]
-# Key -> the rows that a sample holds, counted from its own. None is its own row alone, with no time axis.
+# Key -> the frame offsets that a sample holds, like LeRobot's delta indices.
+# None means the current frame only, with no time axis.
 Windows: TypeAlias = Mapping[str, range | None]
 
 
 @dataclass(frozen=True)
 class Feature:
-    """What a policy reads or writes under one key. Images are (channels, height, width)."""
+    """The type and shape of one input or output of a policy. An image's shape is (channels, height, width)."""
 
     type: FeatureType
     shape: tuple[int, ...]
@@ -50,7 +54,7 @@ class Feature:
 
 
 def is_feature(key: str) -> bool:
-    """Whether a numeric column is something to observe or to predict."""
+    """Return whether a numeric column is an observation or the action."""
     return key == ACTION or key.startswith("observation.")
 
 
@@ -59,19 +63,20 @@ def camera_keys(features: Mapping[str, Feature]) -> list[str]:
 
 
 def renamed(values: Mapping[str, T], rename_map: Mapping[str, str]) -> dict[str, T]:
-    """In the same order. An entry that is renamed to a key displaces the one that had it."""
-    taken = {rename_map[key] for key in values if key in rename_map}
-    return {rename_map.get(key, key): value for key, value in values.items() if key in rename_map or key not in taken}
+    """Return `values` with renamed keys, in the same order. A renamed entry replaces one that had its new key."""
+    new_keys = {rename_map[key] for key in values if key in rename_map}
+    kept = [key for key in values if key in rename_map or key not in new_keys]
+    return {rename_map.get(key, key): values[key] for key in kept}
 
 
 def pad_key(key: str) -> str:
-    """Names the mask that is true where `key`'s window reaches outside the episode."""
+    """Return the key of the mask that is true where `key`'s window reaches outside the episode."""
     return f"{key}_is_pad"
 
 
 def valid_steps_key(key: str) -> str:
-    """Names the mean number of unpadded steps in `key`'s window, over the *global* batch.
+    """Return the key of the mean number of unpadded steps in `key`'s window, over the *global* batch.
 
-    A masked loss divides by it, and so does not depend on how the batch is split.
+    A masked loss divides by that mean, so the loss does not depend on how the batch is split.
     """
     return f"{key}_valid_steps"

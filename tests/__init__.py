@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.conformance", "tests.helpers")
+pytest.register_assert_rewrite("tests.integration.conformance", "tests.helpers")

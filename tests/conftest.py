@@ -1,23 +1,26 @@
 import functools
+import importlib.util
 import os
 import shutil
 import sys
 from pathlib import Path
 
-import hypothesis
 import pytest
 import torch
 
-from tests.conformance import flags_of
-from tests.helpers import ALOHA, REPOSITORY, run_apart, run_here, write_dataset
+from tests.helpers import ALOHA, REPOSITORY, TEST_DEVICE, run_apart, run_here, write_dataset
 from tests.hub_server import serve
+from tests.integration.conformance import flags_of
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # The GPU tests run without it.
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and TEST_DEVICE == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 
 
@@ -33,12 +36,19 @@ def private_folders(tmp_path_factory):
         ):
             patch.setenv(variable, str(tmp_path_factory.mktemp(variable.lower())))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.delenv("SLURM_PROCID", raising=False)  # The tests may themselves run in a SLURM job.
         yield
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_wandb_service(monkeypatch):
+    """A command that ran in this process leaves its wandb service's address, which a later test's child would use."""
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)
 
 
 @pytest.fixture

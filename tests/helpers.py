@@ -1,3 +1,7 @@
+"""Tiny policies, toy data, and ways to run commands and compare their output, for all tests."""
+
+import collections
+import contextlib
 import json
 import os
 import subprocess
@@ -6,17 +10,17 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lerobot_like.datasets.episode import EpisodeBuilder
-from lerobot_like.datasets.writer import DatasetWriter
+from lerobot_like.datasets.tools.synthetic import write_synthetic_dataset
 from lerobot_like.policies import PolicyConfig
 from lerobot_like.scripts import cli
-from lerobot_like.settings import build
+from lerobot_like.utils.settings import build
 
 REPOSITORY = Path(__file__).parents[1]
+TEST_DEVICE = os.environ.get("LEROBOT_LIKE_TEST_DEVICE", "cuda")  # "cpu" rehearses the GPU tests.
 
 TINY_ACT = {
     "vision_backbone": "light",
@@ -47,6 +51,20 @@ TINY_DIFFUSION = {
     "scheduler_warmup_steps": 2,
     "device": "cpu",
 }
+TINY_FLOW = {
+    "type": "flow",
+    "spatial_softmax_num_keypoints": 4,
+    "hidden_dim": 16,
+    "cond_dim": 12,
+    "num_layers": 2,
+    "diffusion_step_embed_dim": 8,
+    "horizon": 8,
+    "n_action_steps": 4,
+    "drop_n_last_frames": 3,
+    "num_inference_steps": 3,
+    "scheduler_warmup_steps": 2,
+    "device": "cpu",
+}
 TINY_TDMPC = {
     "type": "tdmpc",
     "image_encoder_hidden_dim": 4,
@@ -62,7 +80,12 @@ TINY_TDMPC = {
     "target_model_momentum": 0.9,
     "device": "cpu",
 }
-TINY_POLICIES = {"act": TINY_ACT | {"type": "act", "dropout": 0}, "diffusion": TINY_DIFFUSION, "tdmpc": TINY_TDMPC}
+TINY_POLICIES = {
+    "act": TINY_ACT | {"type": "act", "dropout": 0},
+    "diffusion": TINY_DIFFUSION,
+    "flow": TINY_FLOW,
+    "tdmpc": TINY_TDMPC,
+}
 PENDULUM = ["--env.type=gym", "--env.task=Pendulum-v1", "--env.episode_length=12", "--eval.n_episodes=2"]
 PENDULUM += ["--eval.n_videos=0", "--online.n_random_episodes=3", "--online.steps_between_rollouts=3"]
 ALOHA = [
@@ -76,7 +99,7 @@ SHORT_EVAL = ["--env.episode_length=12", "--eval.n_episodes=3", "--eval.batch_si
 
 
 def run_here(*arguments):
-    """A command in this process, which saves its start-up time. Returns the exit status."""
+    """Run a command in this process, which saves its start-up time, and return its exit status."""
     return cli.main([str(argument) for argument in arguments])
 
 
@@ -85,13 +108,15 @@ def command(verb, *flags):
 
 
 def run_apart(arguments, expect=0, cwd=REPOSITORY, **variables):
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=900, cwd=cwd, env=os.environ | variables)
-    assert done.returncode == expect, done.stdout + done.stderr
-    return done
+    """Run a subprocess with extra environment variables, and check its exit status."""
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=900, cwd=cwd, env=os.environ | variables)
+    assert result.returncode == expect, result.stdout + result.stderr
+    return result
 
 
 def living(processes, within_s=10):
-    """Those that have not ended by then."""
+    """Wait up to `within_s` for the processes to exit, and return those that are still alive."""
+    import psutil  # The GPU tests run without it.
 
     def is_alive(process):
         try:
@@ -100,9 +125,9 @@ def living(processes, within_s=10):
             return False
 
     deadline = time.monotonic() + within_s
-    while (left := list(filter(is_alive, processes))) and time.monotonic() < deadline:
+    while (alive := list(filter(is_alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return left
+    return alive
 
 
 def toy_flags(data, run, *flags, policy=None):
@@ -117,7 +142,7 @@ def train_toy(data, run, *flags, policy=None):
 
 
 def tiny_policy(kind, inputs, **settings):
-    """With random weights, none of them zero. `inputs` gives each key's shape."""
+    """Return a policy with random, non-zero weights. `inputs` gives each input key's shape."""
     types = {"observation.state": "STATE", "observation.environment_state": "ENV"}
     features = {
         "input_features": {key: {"type": types.get(key, "VISUAL"), "shape": shape} for key, shape in inputs.items()},
@@ -139,8 +164,10 @@ def random_observation(policy, size=3):
 
 
 def random_batch(policy, steps_left=(99, 1, 3, 99)):
-    """As training makes it, for samples that lie so many rows before their episode's end."""
-    config, size, batch = policy.config, len(steps_left), {}
+    """Return a training batch whose samples lie `steps_left` rows before the end of their episodes."""
+    config = policy.config
+    size = len(steps_left)
+    batch = {}
     for key, offsets in config.windows().items():
         leading = (size,) if offsets is None else (size, len(offsets))
         batch[key] = random_values(config.features[key], *leading) if key in config.features else torch.randn(leading)
@@ -149,11 +176,26 @@ def random_batch(policy, steps_left=(99, 1, 3, 99)):
             batch |= {f"{key}_is_pad": is_pad, f"{key}_valid_steps": torch.full((size,), (~is_pad).sum() / size)}
     if "next.terminal" in batch:
         batch["next.terminal"] = torch.zeros_like(batch["next.terminal"], dtype=torch.bool)
-    return batch | {key: torch.from_numpy(v) for key, v in config.draw_noise(np.random.default_rng(0), size).items()}
+    noise = config.draw_noise(np.random.default_rng(0), size)
+    return batch | {key: torch.from_numpy(values) for key, values in noise.items()}
+
+
+@contextlib.contextmanager
+def counting_operations():
+    """Yield a Counter of the ATen operations that run inside the block, by name."""
+    counts = collections.Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            counts[function.overloadpacket.__name__] += 1
+            return function(*args, **kwargs or {})
+
+    with Counting():
+        yield counts
 
 
 def refusal(capsys, *arguments):
-    """The one line that a command answers bad input with."""
+    """Check that a command refuses its input with one line and exit status 2, and return that line."""
     capsys.readouterr()
     assert run_here(*arguments) == 2
     (line,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning:")]
@@ -161,26 +203,25 @@ def refusal(capsys, *arguments):
 
 
 def write_dataset(root, lengths, cameras=(("front", (16, 24)),), edit=lambda row: row):
+    """Write seeded random episodes whose images have one colour each. `edit` may replace each row."""
     generator = np.random.default_rng(0)
-    writer = DatasetWriter(root, fps=10, robot_type="toy", column_names={})
-    for length in lengths:
-        builder = EpisodeBuilder("wiggle", fps=10)
-        for _ in range(length):
-            row = {
-                f"observation.images.{name}": np.full((*size, 3), generator.integers(30, 226, 3), np.uint8)
-                for name, size in cameras
-            }
-            row["observation.state"] = generator.normal(size=3).astype(np.float32)
-            row["action"] = generator.normal(size=2).astype(np.float32)
-            row["next.reward"] = np.float32(row["action"].sum())
-            builder.add(edit(row))
-        writer.add(builder.finish())
-    writer.finish()
+
+    def random_row(frame_index):
+        row = {
+            f"observation.images.{name}": np.full((*size, 3), generator.integers(30, 226, 3), np.uint8)
+            for name, size in cameras
+        }
+        row["observation.state"] = generator.normal(size=3).astype(np.float32)
+        row["action"] = generator.normal(size=2).astype(np.float32)
+        row["next.reward"] = np.float32(row["action"].sum())
+        return edit(row)
+
+    write_synthetic_dataset(root, lengths, random_row, robot_type="toy")
     return root
 
 
 def flip_a_bit(path):
-    """Near the end, where a safetensors file has its numbers and still opens."""
+    """Corrupt a file near its end, where a safetensors file has tensor data and so still opens."""
     content = bytearray(path.read_bytes())
     content[-5] ^= 1
     path.write_bytes(content)
@@ -191,7 +232,7 @@ def read_json(path):
 
 
 def logged(run, *names):
-    """(step, *values) for each line of metrics.jsonl."""
+    """Return (step, *values) for each line of metrics.jsonl."""
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [tuple(row[name] for name in ("step", *names)) for row in rows]
 
@@ -201,12 +242,13 @@ def weights(run, checkpoint="last"):
 
 
 def largest_gap(first, second):
+    """Return the largest absolute difference between two state dicts."""
     assert first.keys() == second.keys()
     return max((first[name] - second[name]).abs().max().item() for name in first)
 
 
 def assert_same_bits(first, second):
-    """The weights, the optimizer's state and the logged numbers of two runs."""
+    """Check that two runs have bit-identical weights, optimizer state and logged metrics."""
     saved = first / "checkpoints" / "last"
     for file in [path.relative_to(saved) for path in saved.glob("*/*.safetensors")] or ["missing"]:
         tensors = [load_file(run / "checkpoints" / "last" / file) for run in (first, second)]

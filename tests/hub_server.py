@@ -1,9 +1,10 @@
-"""The part of the Hugging Face hub's HTTP API that we use, over folders named TYPE/OWNER/NAME/REVISION.
+"""Loopback servers for the parts of the Hugging Face hub's and S3's HTTP APIs that the package uses.
 
-And likewise of S3's.
+The hub serves folders named TYPE/OWNER/NAME/REVISION.
 """
 
 import base64
+import functools
 import hashlib
 import json
 import re
@@ -18,9 +19,23 @@ def digest(text):
     return hashlib.sha1(text if isinstance(text, bytes) else text.encode()).hexdigest()
 
 
+def digest_of_file(path):
+    status = path.stat()
+    return _digest_of_version(path, status.st_size, status.st_mtime_ns)
+
+
+@functools.cache
+def _digest_of_version(path, *version):
+    return digest(path.read_bytes())
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.is_refused():
+            return None
         url = urlsplit(self.path)
+        if url.path.endswith("/auth-check/write"):
+            return self.respond(200, b"{}") if self.may_write() else None
         api = re.fullmatch(
             r"/api/(models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?", url.path
         )
@@ -29,59 +44,77 @@ class Handler(BaseHTTPRequestHandler):
         revisions = list((self.server.root / (kind or "models") / name).glob("*")) if name else []
         folder = next((each for each in revisions if (revision or "main") in (each.name, digest(each.name))), None)
         if folder is None:
-            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound" if revisions else "RepoNotFound"})
+            return self.respond(404, b"{}", {"X-Error-Code": "RevisionNotFound" if revisions else "RepoNotFound"})
         path, commit = folder / unquote(inner or ""), digest(folder.name)
         if not path.exists():
-            return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self.respond(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if verb == "resolve":
             return self.send_file(path, folder, commit)
         if verb == "tree":
-            is_deep = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
-            return self.answer(
-                200, json.dumps([entry(p, folder) for p in path.glob("**/*" if is_deep else "*")]).encode()
+            is_recursive = parse_qs(url.query).get("recursive", [""])[0].lower() == "true"
+            return self.respond(
+                200, json.dumps([entry(p, folder) for p in path.glob("**/*" if is_recursive else "*")]).encode()
             )
-        siblings = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
-        return self.answer(200, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode())
+        # The hub's `siblings` may be empty or cut short.
+        return self.respond(200, json.dumps({"id": name, "sha": commit, "siblings": []}).encode())
 
     do_HEAD = do_GET
 
     def do_POST(self):
-        """Creating a model's repository, and committing to it."""
+        """Create a model repository, or commit to one."""
         body, path = self.rfile.read(int(self.headers["Content-Length"])), urlsplit(self.path).path
         self.server.posted.append(path)
         if path == "/api/validate-yaml":
-            return self.answer(200, b"{}")
-        if self.headers.get("Authorization") != "Bearer writer":
-            return self.answer(401, b'{"error": "Invalid token"}')
+            return self.respond(200, b"{}")
+        if self.is_refused() or not self.may_write():
+            return None
         if path == "/api/repos/create":
             name = "{organization}/{name}".format(**json.loads(body))
             (self.server.root / "models" / name / "main").mkdir(parents=True, exist_ok=True)
-            return self.answer(200, json.dumps({"url": f"{self.server.url}/{name}"}).encode())
+            return self.respond(200, json.dumps({"url": f"{self.server.url}/{name}"}).encode())
         name, verb = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main", path).groups()
         if verb == "preupload":
             files = [
                 {"path": each["path"], "uploadMode": "regular", "shouldIgnore": False}
                 for each in json.loads(body)["files"]
             ]
-            return self.answer(200, json.dumps({"files": files}).encode())
+            return self.respond(200, json.dumps({"files": files}).encode())
         for file in [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]:
             (self.server.root / "models" / name / "main" / file["path"]).write_bytes(base64.b64decode(file["content"]))
         commit = {"commitUrl": f"{self.server.url}/{name}/commit/{digest('main')}", "commitOid": digest("main")}
-        return self.answer(200, json.dumps(commit).encode())
+        return self.respond(200, json.dumps(commit).encode())
+
+    def is_refused(self):
+        """Answer with the first of `server.refusals` whose pattern is in the path, and use it up."""
+        for pattern, status in list(self.server.refusals):
+            if re.search(pattern, self.path):
+                self.server.refusals.remove((pattern, status))
+                self.respond(status, b"", {"RateLimit": '"resolvers";r=0;t=0'})
+                return True
+        return False
+
+    def may_write(self):
+        status = {"Bearer writer": 200, "Bearer reader": 403}.get(self.headers.get("Authorization"), 401)
+        if status != 200:
+            self.respond(status, b'{"error": "This token cannot write"}')
+        return status == 200
 
     def send_file(self, path, folder, commit):
-        content = path.read_bytes()
-        headers, status = {"ETag": f'"{digest(content)}"', "X-Repo-Commit": commit}, 200
+        start, stop = 0, path.stat().st_size
+        headers, status = {"ETag": f'"{digest_of_file(path)}"', "X-Repo-Commit": commit}, 200
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-            start, stop = int(wanted[1]), min(len(content), int(wanted[2] or len(content)) + 1)
-            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(content)}"
-            content, status = content[start:stop], 206
+            start, stop, status = int(wanted[1]), min(stop, int(wanted[2] or stop) + 1), 206
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{path.stat().st_size}"
+        with path.open("rb") as file:
+            file.seek(start)
+            content = file.read(stop - start)
         if self.command == "GET":
             self.server.fetched.append(str(path.relative_to(folder)))
             time.sleep(self.server.delays.get(path.suffix, 0))
-        self.answer(status, content, headers)
+        self.respond(status, content, headers)
 
-    def answer(self, status, content, headers=None):
+    def respond(self, status, content, headers=None):
+        self.server.sent.append(0 if self.command == "HEAD" else len(content))
         self.send_response(status)
         for name, value in {"Content-Length": len(content), **(headers or {})}.items():
             self.send_header(name, value)
@@ -97,13 +130,15 @@ def entry(path, folder):
     name = str(path.relative_to(folder))
     if path.is_dir():
         return {"type": "directory", "path": name, "oid": digest(name), "size": 0}
-    return {"type": "file", "path": name, "oid": digest(path.read_bytes()), "size": path.stat().st_size}
+    return {"type": "file", "path": name, "oid": digest_of_file(path), "size": path.stat().st_size}
 
 
 class S3Handler(Handler):
-    """Listing and ranged reading, over a folder for each bucket."""
+    """Serves listings and range requests, with one folder for each bucket."""
 
     def do_GET(self):
+        if self.is_refused():
+            return None
         url = urlsplit(self.path)
         path, query = self.server.root / unquote(url.path).strip("/"), parse_qs(url.query)
         if "list-type" in query and path.is_dir():
@@ -114,20 +149,28 @@ class S3Handler(Handler):
                 for n, size in names.items()
                 if n.startswith(prefix)
             ]
-            return self.answer(200, f"<ListBucketResult>{''.join(items)}</ListBucketResult>".encode())
+            return self.respond(200, f"<ListBucketResult>{''.join(items)}</ListBucketResult>".encode())
         if path.is_file():
             return self.send_file(path, self.server.root, "")
-        return self.answer(404, b"<Error><Code>NoSuchBucket</Code><Message>No such bucket</Message></Error>")
+        return self.respond(404, b"<Error><Code>NoSuchBucket</Code><Message>No such bucket</Message></Error>")
 
     do_HEAD = do_GET
 
 
 @contextmanager
 def serve(root, handler=Handler):
-    """The server has `root`, `url`, and the list of the files `fetched`, and `delays` in seconds by suffix."""
+    """Yield a server with `root` and `url`. It lists the files `fetched`, the paths `posted` and the bytes `sent`.
+
+    Set its `delays`, in seconds by file suffix, and its `refusals`, as (pattern, HTTP status).
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.root, server.url, server.fetched = root, f"http://127.0.0.1:{server.server_port}", []
-        server.delays, server.posted = {}, []
+        server.root = root
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.fetched = []
+        server.posted = []
+        server.sent = []
+        server.delays = {}
+        server.refusals = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

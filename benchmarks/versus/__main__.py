@@ -14,14 +14,14 @@ import numpy as np
 
 from benchmarks.versus.sides import Ours, Theirs, run
 from benchmarks.versus.work import ROWS, WORK
-from lerobot_like.backends.launch import usable_cores
 from lerobot_like.envs import opengl
+from lerobot_like.runtime.launcher import usable_cores
 
-SAME_ACTIONS = 1e-3  # Radians.
+MAX_ACTION_GAP = 1e-3  # Radians.
 
 
 def measure(work, sides, material, repeats):
-    """For each figure, each side's costs. Who goes first changes each time, so that a drift favours neither."""
+    """Return each side's costs for each figure. The sides alternate in going first, so that drift favors neither."""
     costs = defaultdict(lambda: defaultdict(list))
     for repeat in range(repeats):
         for side in sides[:: -1 if repeat % 2 else 1]:
@@ -31,18 +31,19 @@ def measure(work, sides, material, repeats):
     if actions := costs.pop("actions", None):
         gap = np.abs(np.subtract(actions["ours"], actions["LeRobot"])).max()
         print(f"The evaluations' actions differ by at most {gap:.0e}.", file=sys.stderr)
-        if not gap < SAME_ACTIONS:
-            sys.exit("So the two sides did not do the same work.")
+        if not gap < MAX_ACTION_GAP:
+            sys.exit("That is too much: the two sides did not do the same work.")
     return costs
 
 
 def row(name, theirs, ours):
-    (unit, target), ratios = ROWS[name], np.divide(theirs, ours)
+    unit, target = ROWS[name]
+    ratios = np.divide(theirs, ours)
     ratio = statistics.median(ratios)
     verdict = f"{target:g}×" if target else "1 s"
     is_met = ratio >= target if target else statistics.median(ours) < 1
     cells = [f"{statistics.median(costs):.3g} {unit}" for costs in (theirs, ours)]
-    cells += [f"{ratio:.3g}× ({ratios.min():.3g} to {ratios.max():.3g})", verdict + ", missed" * (not is_met)]
+    cells += [f"{ratio:.3g}× ({ratios.min():.3g} to {ratios.max():.3g})", verdict if is_met else f"{verdict}, missed"]
     return f"| {name} | {' | '.join(cells)} |"
 
 
@@ -67,7 +68,7 @@ def main():
             try:
                 run([sys.executable, "-m", "benchmarks.versus.material", material])
             except BaseException:
-                shutil.rmtree(material)  # Or the next run would take it for whole.
+                shutil.rmtree(material)  # Otherwise the next run would take it for complete.
                 raise
         versions = " and ".join(f"{side.torch_version()} ({side.name})" for side in sides)
         print(

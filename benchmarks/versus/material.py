@@ -1,4 +1,4 @@
-"""The datasets and published-size policies that both sides are given. Weights are random, and seeded."""
+"""The datasets and published-size policies that both sides are given. The weights are seeded and random."""
 
 import json
 import os
@@ -13,14 +13,14 @@ from lerobot_like import load_dataset
 from lerobot_like.policies import PolicyConfig
 from lerobot_like.policies.lerobot.export import export_policy
 from lerobot_like.scripts import cli
-from lerobot_like.settings import build
+from lerobot_like.utils.settings import build
 
 DATA = Path(os.environ.get("LEROBOT_LIKE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 TOP = "observation.images.top"
 
 
 def two_cameras(source, folder):
-    """The same video once more, under a second key."""
+    """Copy a dataset, and add its video again under a second camera key."""
     second = TOP.replace("top", "side")
     shutil.copytree(source, folder, copy_function=shutil.copyfile)
     for path in (folder, *folder.rglob("*")):
@@ -54,8 +54,8 @@ def make(folder):
     (folder / "aloha").symlink_to(aloha.resolve())
     two_cameras(aloha, folder / "two_cameras")
     zarr, episodes = DATA / "recorded" / "pusht_cchi_v7_replay.zarr", f"--dataset.episodes={list(range(20))}"
-    for name, more in ("pusht", []), ("keypoints", ["--dataset.cameras=[]"]):
-        assert cli.main(["convert", f"--dataset.root={zarr}", episodes, f"--output_dir={folder / name}", *more]) == 0
+    for name, flags in ("pusht", []), ("keypoints", ["--dataset.cameras=[]"]):
+        assert cli.main(["convert", f"--dataset.root={zarr}", episodes, f"--output_dir={folder / name}", *flags]) == 0
     export("act", aloha, [TOP], folder / "act")
     export("diffusion", folder / "pusht", ["observation.image"], folder / "diffusion")
     export("tdmpc", folder / "keypoints", ["observation.environment_state"], folder / "tdmpc")

@@ -1,4 +1,4 @@
-"""What the two probes share. It runs in both environments, so it imports neither project."""
+"""Helpers for both sides' probes. This runs in both environments, so it imports neither project."""
 
 import itertools
 import json
@@ -7,11 +7,12 @@ import time
 
 import torch
 
-CHUNK, BATCH = 100, 8
+CHUNK_SIZE = 100
+BATCH_SIZE = 8
 
 
 def seconds_per_sample(batches, n_batches):
-    """After a few batches, which start the workers and open the files."""
+    """Time `n_batches`, after a few warm-up batches that start the workers and open the files."""
     batches = iter(batches)
     for _ in itertools.islice(batches, 4):
         pass
@@ -21,7 +22,7 @@ def seconds_per_sample(batches, n_batches):
 
 
 def seconds_per_call(call, at_least_s=3.0):
-    """The first call warms up, unless it alone takes that long."""
+    """Return the median time of a call. The first is a warm-up, unless it alone takes `at_least_s`."""
     times = []
     while sum(times) < at_least_s:
         started = time.perf_counter()
@@ -30,13 +31,12 @@ def seconds_per_call(call, at_least_s=3.0):
     return sorted(times[1:] or times)[len(times[1:]) // 2]
 
 
-def observation_for(features):
+def random_observation(features):
     generator = torch.Generator().manual_seed(0)
     return {key: torch.rand(1, *feature.shape, generator=generator) for key, feature in features.items()}
 
 
-def serve(probes):
-    """Run the probes that the command line lists, as JSON, and print their results on the last line."""
-    print(
-        json.dumps({name: probes[probe](*arguments) for name, (probe, *arguments) in json.loads(sys.argv[1]).items()})
-    )
+def run_probes(probes):
+    """Run the probes that the command line lists as JSON, and print their results on the last line."""
+    requests = json.loads(sys.argv[1])
+    print(json.dumps({name: probes[probe](*arguments) for name, (probe, *arguments) in requests.items()}))

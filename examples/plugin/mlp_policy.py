@@ -1,4 +1,4 @@
-"""A policy of your own: an MLP from the state to the action, which acts with a slow copy of itself."""
+"""A custom policy: an MLP from the state to the action, which acts with an EMA copy of its weights."""
 
 import copy
 from collections.abc import Mapping
@@ -14,17 +14,17 @@ from lerobot_like.extend import ACTION, Feature, Policy, PolicyConfig, Recipe, s
 
 @dataclass
 class MlpConfig(PolicyConfig):
-    width: int = setting(64, "Of the hidden layers.", at_least=1)
-    jitter: float = setting(0.01, "Noise on the inputs, in training.", at_least=0)
+    width: int = setting(64, "The width of the hidden layer.", at_least=1)
+    jitter: float = setting(0.01, "The standard deviation of the input noise in training.", at_least=0)
 
     def can_read(self, key: str, feature: Feature) -> bool:
         return feature.type != "VISUAL" and super().can_read(key, feature)
 
     def windows(self) -> dict[str, range | None]:
-        return dict.fromkeys(self.features)  # The present row of each key.
+        return dict.fromkeys(self.features)  # The current frame of each key, with no time axis.
 
     def draw_noise(self, generator: np.random.Generator, batch_size: int) -> dict[str, np.ndarray]:
-        """Drawn here and not in the loss, so that it does not depend on the device or on how the batch is split."""
+        """Draw the noise here, not in the loss, so that it does not depend on the device or the batch's sharding."""
         return {"noise.jitter": generator.standard_normal((batch_size, self.n_inputs), dtype=np.float32)}
 
     def recipe(self) -> Recipe:
@@ -50,16 +50,16 @@ class MlpPolicy(Policy):
         self.slow_net = copy.deepcopy(self.net).requires_grad_(False)
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        seen = torch.cat([self.normalizer.normalize(key, batch[key]) for key in self.config.input_features], dim=-1)
-        predicted = self.net(seen + self.config.jitter * batch["noise.jitter"])
+        inputs = torch.cat([self.normalizer.normalize(key, batch[key]) for key in self.config.input_features], dim=-1)
+        predicted = self.net(inputs + self.config.jitter * batch["noise.jitter"])
         return {"loss": (predicted - self.normalizer.normalize(ACTION, batch[ACTION])).square().mean()}
 
     def update(self) -> None:
-        """Called after each optimizer step, with whole weights on every backend."""
-        for slow, live in zip(self.slow_net.parameters(), self.net.parameters(), strict=True):
-            slow.lerp_(live, 0.1)
+        """Update the EMA. This runs after each optimizer step, and sees full tensors on every backend."""
+        for averaged, current in zip(self.slow_net.parameters(), self.net.parameters(), strict=True):
+            averaged.lerp_(current, 0.1)
 
     @torch.no_grad()
     def select_action(self, observation: Mapping[str, Any]) -> Tensor:
-        seen = torch.cat(list(self.normalized_inputs(observation).values()), dim=-1)
-        return self.normalizer.unnormalize(ACTION, self.slow_net(seen))
+        inputs = torch.cat(list(self.normalized_inputs(observation).values()), dim=-1)
+        return self.normalizer.unnormalize(ACTION, self.slow_net(inputs))

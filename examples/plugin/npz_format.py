@@ -1,4 +1,4 @@
-"""A dataset format of your own: a folder with one .npz file for each episode, under LeRobot's keys."""
+"""A custom dataset format: a folder with one .npz file for each episode, under LeRobot's keys."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from lerobot_like.extend import ACTION, Reader, open_store
 
 
 def open_npz(location: Path | str, fps: float | None) -> Reader | None:
-    """None for what is not this format."""
+    """Return a reader, or None if `location` is in another format."""
     return NpzReader(location, fps) if isinstance(location, Path) and any(location.glob("*.npz")) else None
 
 
@@ -19,7 +19,8 @@ class NpzReader(Reader):
     def __init__(self, folder: Path, fps: float | None) -> None:
         super().__init__(open_store(folder))
         self.names = [name for name in self.store.files() if name.endswith(".npz")]
-        self.fps, self.episodes = fps or 30, list(range(len(self.names)))
+        self.fps = fps or 30
+        self.episodes = list(range(len(self.names)))
 
     def cameras(self, episodes: list[int]) -> list[str]:
         return [key for key, values in self.load(episodes[0]).items() if values.ndim == 4]

@@ -1,4 +1,4 @@
-"""An environment of your own: a point has to reach a target. With an expert, `train` records its own data."""
+"""A custom environment: a point has to reach a target. With an expert, `train` records its own data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from lerobot_like.extend import ACTION, ENV_STATE, STATE, EnvConfig, Feature, Ou
 
 @dataclass
 class ReachConfig(EnvConfig):
-    task: str = setting("Reach-v0", "The one task.")
+    task: str = setting("Reach-v0", "The task.")
     episode_length: int = setting(30, "The time limit, in steps.", at_least=1)
 
     has_expert: ClassVar[bool] = True
@@ -50,7 +50,7 @@ class Reach(Simulator):
 
     def video_frame(self) -> np.ndarray:
         frame = np.full((96, 96, 3), 255, np.uint8)
-        for place, colour in (self.target, (0, 160, 0)), (self.point, (0, 0, 0)):
-            x, y = (48 + 40 * place.clip(-1, 1)).astype(int)
+        for position, colour in (self.target, (0, 160, 0)), (self.point, (0, 0, 0)):
+            x, y = (48 + 40 * position.clip(-1, 1)).astype(int)
             frame[y - 2 : y + 3, x - 2 : x + 3] = colour
         return frame

@@ -1,4 +1,4 @@
-"""Where a process runs (DeviceEnv) and how it steps (Updater), for any `nn.Module`. `__all__` is public."""
+"""Devices and collectives (DeviceEnv) and the optimizer step (Updater), for any `nn.Module`. `__all__` is public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,8 @@ __all__ = ["BackendConfig", "DeviceEnv", "OptimizerConfig", "UpdateRule", "Updat
 
 
 def __getattr__(name: str) -> Any:
+    """Import the names that need torch on first use, so that `--help` stays fast."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # On first use, so that `--help` does not wait for torch.
-    home = {"DeviceEnv": "device_env", "Updater": "updater", "UpdateRule": "updater"}.get(name, "factory")
-    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    module = {"DeviceEnv": "device_env", "Updater": "updater", "UpdateRule": "updater"}.get(name, "factory")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -1,1 +1,1 @@
-"""Reading and writing datasets, and cutting them into samples. Nothing here knows about policies."""
+"""Reading and writing datasets, and drawing training samples from them. Nothing here depends on a policy."""

@@ -1,4 +1,4 @@
-"""One camera's pictures by row: decoded on demand, or kept in a memory-mapped file that a host shares."""
+"""One camera's frames by row: decoded on demand, or cached in a memory-mapped file that a host's processes share."""
 
 import mmap
 import multiprocessing
@@ -11,146 +11,159 @@ from typing import Any
 import numpy as np
 import torch
 
-from lerobot_like import console, pulse
-from lerobot_like.datasets import cache_folder
+from lerobot_like.datasets.io import cache_folder
+from lerobot_like.datasets.sampling.windows import episode_of
 from lerobot_like.datasets.source import Source
 from lerobot_like.errors import InputError
+from lerobot_like.utils import console, heartbeat
+from lerobot_like.utils.console import log
 
 
 class Frames:
-    """Decodes whatever is asked for. `starts` has each episode's first row, and then the number of rows."""
+    """Decodes frames on demand. `starts` has each episode's first row, and then the number of rows.
+
+    A `position` is an index into `episodes`.
+    """
 
     def __init__(self, source: Source, key: str, episodes: list[int], starts: np.ndarray) -> None:
-        self._source, self._key, self._episodes, self._starts = source, key, episodes, starts
+        self._source = source
+        self._key = key
+        self._episodes = episodes
+        self._starts = starts
         self.shape = source.shape(key)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """(*rows.shape, height, width, 3) uint8."""
-        wanted, places = np.unique(rows, return_inverse=True)
-        slots = self._slots(wanted)
-        pictures = np.empty((len(wanted), *self.shape), np.uint8)
-        # Neighbouring rows are decoded in one go.
-        for run in np.split(np.arange(len(wanted)), np.flatnonzero((np.diff(wanted) > 1) | (np.diff(slots) > 0)) + 1):
-            slot = slots[run[0]]
-            first = int(wanted[run[0]] - self._starts[slot])
-            decoded = self._source.frames(self._key, self._episodes[slot], range(first, first + len(run)))
-            for place, picture in zip(run, decoded, strict=True):
-                pictures[place] = picture
-        return pictures if np.array_equal(wanted, rows) else pictures[places.reshape(rows.shape)]
-
-    def _slots(self, rows: np.ndarray) -> np.ndarray:
-        """Where in the list of episodes each row lies."""
-        return np.searchsorted(self._starts, rows, side="right") - 1
+        """Return the frames at `rows`, as (*rows.shape, height, width, 3) uint8."""
+        unique_rows, inverse = np.unique(rows, return_inverse=True)
+        positions = episode_of(unique_rows, self._starts)
+        frames = np.empty((len(unique_rows), *self.shape), np.uint8)
+        # Consecutive rows of one episode are decoded with a single seek.
+        breaks = np.flatnonzero((np.diff(unique_rows) > 1) | (np.diff(positions) > 0)) + 1
+        for run in np.split(np.arange(len(unique_rows)), breaks):
+            position = positions[run[0]]
+            first = int(unique_rows[run[0]] - self._starts[position])
+            decoded = self._source.frames(self._key, self._episodes[position], range(first, first + len(run)))
+            for index, frame in zip(run, decoded, strict=True):
+                frames[index] = frame
+        return frames if np.array_equal(unique_rows, rows) else frames[inverse.reshape(rows.shape)]
 
 
 class CachedFrames(Frames):
-    """Decodes each episode once. The file holds all pictures, then one byte per episode that says "whole".
+    """Decodes each episode once. The cache file holds all frames, followed by a "valid" byte for each episode.
 
-    That byte is written after the pictures are on disk, so a kill leaves nothing half trusted. Writing takes no
-    lock: two processes that decode the same episode write the same bytes. Raises OSError if there is no room.
+    That byte is set only after the episode's frames are on disk, so a killed process never leaves a partial episode
+    marked valid. Writing needs no lock, because two processes that decode the same episode write the same bytes.
+    The constructor raises OSError if there is no space.
     """
 
     def __init__(self, source: Source, key: str, episodes: list[int], starts: np.ndarray) -> None:
         super().__init__(source, key, episodes, starts)
         self.n_bytes = int(starts[-1]) * int(np.prod(self.shape))
-        self.path = cache_folder.path_for(*source.frames_identity(key, episodes))
+        self.path = cache_folder.path_for(*source.cache_key(key, episodes))
         self._file: Any = None
         cache_folder.make_room(self.path, self.n_bytes + len(episodes), source.config.cache_limit_gb * 1e9)
         self._open()
-        self._was_whole = self._whole.all()
-        self._helpers: list[Any] = []
-        self._taken = mmap.mmap(-1, len(episodes))  # Shared with the helpers.
+        self._was_complete = self._valid.all()
+        self._workers: list[Any] = []
+        self._claimed = mmap.mmap(-1, len(episodes))  # One flag for each episode, shared with the forked workers.
 
     def __getstate__(self) -> dict[str, Any]:
-        # A worker maps the file again; pickling the map would copy every picture.
-        return {**self.__dict__, "_file": None, "_pictures": None, "_whole": None, "_taken": None, "_helpers": []}
+        # The receiving process maps the file again. Pickling the map would copy every frame.
+        return {**self.__dict__, "_file": None, "_frames": None, "_valid": None, "_claimed": None, "_workers": []}
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         if self._file is None:
             self._open()
-        for slot in self._slots(rows).flat:
-            self._ensure(slot)
-        pictures = np.empty((*rows.shape, *self.shape), np.uint8)
-        flat = torch.from_numpy(pictures).view(rows.size, self._pictures.shape[1])
-        torch.index_select(self._pictures, 0, torch.tensor(rows.ravel()), out=flat)  # numpy would copy on one thread.
-        return pictures
+        for position in episode_of(rows, self._starts).flat:
+            self._ensure_cached(position)
+        frames = np.empty((*rows.shape, *self.shape), np.uint8)
+        flat = torch.from_numpy(frames).view(rows.size, self._frames.shape[1])
+        torch.index_select(self._frames, 0, torch.tensor(rows.ravel()), out=flat)  # numpy would copy on one thread.
+        return frames
 
     def fill(self, part: int = 0, parts: int = 1) -> None:
-        """Decode all that is missing. Of `parts` processes that do so together, each starts on its own part."""
-        verb = "reusing" if self._was_whole else "caching"
-        console.say(f"{verb} {self._key} ({self.n_bytes / 1e9:.2f} GB) in {self.path.parent}")
-        slots = self._missing(part, parts)
-        with console.Progress("caching frames", len(slots), "episodes") as progress:
-            for slot in slots:
-                self._take(slot)
+        """Decode every missing episode. Each of the `parts` processes that call this starts on its own shard."""
+        verb = "reusing" if self._was_complete else "caching"
+        log.info(f"{verb} {self._key} ({self.n_bytes / 1e9:.2f} GB) in {self.path.parent}")
+        missing = self._missing(part, parts)
+        with console.Progress("caching frames", len(missing), "episodes") as progress:
+            for position in missing:
+                self._cache_unless_claimed(position)
                 progress.advance()
-            for helper in self._helpers:
-                helper.join()
-            self._helpers = []
-            for slot in slots:  # Whatever a helper failed at fails here too, where it is reported.
-                self._ensure(slot)
+            for worker in self._workers:
+                worker.join()
+            self._workers = []
+            for position in missing:  # An episode that failed in a worker fails again here, where it is reported.
+                self._ensure_cached(position)
 
-    def start_helpers(self, count: int, part: int, parts: int, prepare: Callable[[], None]) -> None:
-        """Processes that begin the filling now, while this one does something else."""
+    def start_workers(self, count: int, part: int, parts: int, prepare: Callable[[], None]) -> None:
+        """Fork up to `count` processes that call `prepare` and fill the cache in the background. `fill` joins them."""
 
-        def help_out() -> None:
+        def work() -> None:
             prepare()
             with suppress(Exception), console.muted():
-                for slot in self._missing(part, parts):
-                    self._take(slot)
+                for position in self._missing(part, parts):
+                    self._cache_unless_claimed(position)
             os._exit(0)
 
         context = multiprocessing.get_context("fork")
         for _ in range(min(count, len(self._missing(part, parts)))):
-            self._helpers.append(context.Process(target=help_out, daemon=True))
-            self._helpers[-1].start()
+            self._workers.append(context.Process(target=work, daemon=True))
+            self._workers[-1].start()
 
     def _missing(self, part: int, parts: int) -> list[int]:
-        return sorted(np.flatnonzero(self._whole == 0).tolist(), key=lambda slot: ((slot - part) % parts, slot))
+        """Return the positions of the episodes that are not cached yet, with those of shard `part` first."""
+        missing = np.flatnonzero(self._valid == 0).tolist()
+        return sorted(missing, key=lambda position: ((position - part) % parts, position))
 
-    def _take(self, slot: int) -> None:
-        if not self._taken[slot]:  # Two may both take it, which wastes only time.
-            self._taken[slot] = 1
-            self._ensure(slot)
+    def _cache_unless_claimed(self, position: int) -> None:
+        if not self._claimed[position]:  # Two processes may race for it, which only wastes time.
+            self._claimed[position] = 1
+            self._ensure_cached(position)
 
     def _open(self) -> None:
-        self._file = cache_folder.claim(self.path, self.n_bytes + len(self._episodes))
+        self._file = cache_folder.open_locked(self.path, self.n_bytes + len(self._episodes))
         mapped = np.asarray(np.memmap(self._file, np.uint8, mode="r"))
-        with warnings.catch_warnings(action="ignore"):  # That the map is read-only.
-            self._pictures = torch.from_numpy(mapped[: self.n_bytes]).view(int(self._starts[-1]), -1)
-        self._whole = mapped[self.n_bytes :]
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only.
+            self._frames = torch.from_numpy(mapped[: self.n_bytes]).view(int(self._starts[-1]), -1)
+        self._valid = mapped[self.n_bytes :]
 
-    def _ensure(self, slot: int) -> None:
-        if self._whole[slot]:
+    def _ensure_cached(self, position: int) -> None:
+        if self._valid[position]:
             return
-        start, stop = self._starts[slot : slot + 2].tolist()
-        for row, picture in enumerate(self._source.frames(self._key, self._episodes[slot], range(stop - start)), start):
-            self._write(picture.tobytes(), row * picture.nbytes)
-        with pulse.patiently():
+        start, stop = self._starts[position : position + 2].tolist()
+        decoded = self._source.frames(self._key, self._episodes[position], range(stop - start))
+        for row, frame in enumerate(decoded, start):
+            self._write(frame.tobytes(), row * frame.nbytes)
+        with heartbeat.keep_alive():
             os.fsync(self._file.fileno())
-        self._write(b"\1", self.n_bytes + slot)
+        self._write(b"\1", self.n_bytes + position)
+        if self._valid.all():
+            cache_folder.share(self.path, self._file)
 
     def _write(self, content: bytes, offset: int) -> None:
-        # Not through the map: there a full disk would be a crash instead of an error.
+        # Writing through the map would turn a full disk into SIGBUS instead of an error.
         while content:
             try:
                 written = os.pwrite(self._file.fileno(), content, offset)
             except OSError as error:
                 raise InputError(
-                    f"cannot write {self.path}: {error.strerror}. Make room, move the cache with "
+                    f"cannot write {self.path}: {error.strerror}. Free some space, move the cache with "
                     "LEROBOT_LIKE_CACHE, or use --dataset.cache=false."
                 ) from error
-            content, offset = content[written:], offset + written
+            content = content[written:]
+            offset += written
 
 
 def open_frames(source: Source, key: str, episodes: list[int], starts: np.ndarray) -> Frames:
+    """Return a camera's frames, cached if the config asks for that and there is space."""
     if source.config.cache and not source.config.streaming:
         try:
             return CachedFrames(source, key, episodes, starts)
         except OSError as error:
-            console.warn(
-                f"{key} will be decoded on demand, which is slower, as its cache cannot be kept in "
-                f"{cache_folder.folder()}: {error.strerror or error}. --dataset.resize makes it smaller, and "
-                "LEROBOT_LIKE_CACHE chooses another folder."
+            log.warning(
+                f"{key} will be decoded on demand, which is slower, because it cannot be cached in "
+                f"{cache_folder.folder()}: {error.strerror or error}. Make it smaller with --dataset.resize, or "
+                "choose another folder with LEROBOT_LIKE_CACHE."
             )
     return Frames(source, key, episodes, starts)

@@ -1,4 +1,7 @@
-"""Enough about a dataset to say how another differs from it, whatever the format or the decoder."""
+"""A summary of a dataset that can say how another one differs from it, whatever the format or the decoder.
+
+It is stored in a run's progress.json, so its field names and the keys of `digests` must not change.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -7,8 +10,8 @@ import numpy as np
 
 from lerobot_like.features import Arrays
 
-PICTURES_LOOKED_AT = 4
-_SAME_LEVEL = 12  # Of 255. Codecs and decoders move a mean by less.
+N_SIGNATURE_FRAMES = 4
+_COLOUR_TOLERANCE = 12  # Out of 255. Codecs and decoders change a mean colour by less.
 
 
 @dataclass
@@ -16,9 +19,10 @@ class Signature:
     n_episodes: int
     n_frames: int
     digests: dict[str, str]
-    levels: dict[str, list[float]]  # For each camera: in a few pictures, each quarter's mean colour.
+    levels: dict[str, list[float]]  # For each camera, the mean colour of each quadrant of a few frames.
 
     def changes_since(self, before: "Signature") -> list[str]:
+        """Return a phrase for each way in which this dataset differs from `before`."""
         if (self.n_episodes, self.n_frames) != (before.n_episodes, before.n_frames):
             return [
                 f"it had {before.n_episodes} episodes of {before.n_frames} frames in all, and now has "
@@ -26,22 +30,27 @@ class Signature:
             ]
         changes = [f"{key} is gone" for key in before.digests if key not in self.digests]
         changes += [f"{key} is new" for key in self.digests if key not in before.digests]
-        changes += [
-            f"{key} has other values" for key, now in self.digests.items() if before.digests.get(key, now) != now
-        ]
+        for key, digest in self.digests.items():
+            if key in before.digests and before.digests[key] != digest:
+                changes.append(f"{key} has other values")
         for key in sorted(self.levels.keys() & before.levels.keys()):
-            now, then = self.levels[key], before.levels[key]
-            if len(now) != len(then) or not np.allclose(now, then, rtol=0, atol=_SAME_LEVEL):
+            new, old = self.levels[key], before.levels[key]
+            if len(new) != len(old) or not np.allclose(new, old, rtol=0, atol=_COLOUR_TOLERANCE):
                 changes.append(f"{key} shows other pictures")
         return changes
 
 
-def sign(starts: np.ndarray, columns: Arrays, pictures: Arrays) -> Signature:
-    """`pictures` are (n, height, width, 3) for each camera."""
+def compute_signature(starts: np.ndarray, columns: Arrays, images: Arrays) -> Signature:
+    """Summarise a dataset. `images` has a few frames of each camera, as (n, height, width, 3)."""
     columns = {"the episodes' length": np.diff(starts).astype("<i8"), **columns}
-    digests = {key: hashlib.sha256(np.ascontiguousarray(each).data).hexdigest()[:16] for key, each in columns.items()}
-    levels = {}
-    for key, each in pictures.items():
-        quarters = [part for half in np.array_split(each, 2, axis=1) for part in np.array_split(half, 2, axis=2)]
-        levels[key] = np.round([part.mean((1, 2)) for part in quarters if part.size], 1).ravel().tolist()
-    return Signature(len(starts) - 1, int(starts[-1]), digests, levels)
+    digests = {
+        key: hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()[:16] for key, values in columns.items()
+    }
+    colours = {key: _quadrant_colours(frames) for key, frames in images.items()}
+    return Signature(len(starts) - 1, int(starts[-1]), digests, colours)
+
+
+def _quadrant_colours(frames: np.ndarray) -> list[float]:
+    halves = np.array_split(frames, 2, axis=1)
+    quadrants = [quadrant for half in halves for quadrant in np.array_split(half, 2, axis=2)]
+    return np.round([quadrant.mean((1, 2)) for quadrant in quadrants if quadrant.size], 1).ravel().tolist()

@@ -1,4 +1,4 @@
-"""Simulators and their scripted experts. They know nothing about policies."""
+"""Simulators and their scripted experts. They do not depend on policies."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,7 +6,8 @@ from lerobot_like.envs.aloha.config import AlohaConfig
 from lerobot_like.envs.config import EnvConfig
 from lerobot_like.envs.gym.config import GymConfig
 from lerobot_like.envs.pusht.config import PushTConfig
-from lerobot_like.settings import build
+from lerobot_like.utils import process_state
+from lerobot_like.utils.settings import build
 
 if TYPE_CHECKING:
     from lerobot_like.envs.simulator import Simulator
@@ -14,8 +15,9 @@ if TYPE_CHECKING:
 __all__ = ["AlohaConfig", "EnvConfig", "GymConfig", "PushTConfig", "make_env"]
 
 
+@process_state.settings_restored()
 def make_env(type: str, **settings: Any) -> "Simulator":
-    """A Gymnasium environment. The arguments are the `--env.*` flags."""
+    """Return a Gymnasium environment. The arguments are the `--env.*` flags."""
     config = build(EnvConfig, {"type": type, **settings}, "env.")  # type: ignore[type-abstract]
     config.check_machine()
     return config.make()

@@ -1,30 +1,50 @@
+"""`lerobot-like export`: export a policy as a LeRobot checkpoint or an ONNX graph."""
+
 import sys
+from pathlib import Path
 from typing import Any
 
-from lerobot_like import console
-from lerobot_like.scripts.command import Job, run_command
-from lerobot_like.training.config import ExportConfig
-from lerobot_like.training.resolve.sources import resolve_export
-from lerobot_like.training.run_folder import choose_output_dir
+from lerobot_like.config.commands import ExportConfig
+from lerobot_like.config.load import resolve_export
+from lerobot_like.policies import PolicyConfig
+from lerobot_like.runs.folder import choose_output_dir
+from lerobot_like.scripts.common.command import Job, run_command
+from lerobot_like.scripts.common.help import Usage
+from lerobot_like.utils.console import log
+
+USAGE = Usage(
+    flags=[
+        "policy.path=POLICY",
+        "output_dir=FOLDER",
+        "rename_map",
+        ("policy.n_action_steps=N", "Actions executed from each chunk. By default as trained."),
+    ],
+    examples={
+        "Export a run's newest checkpoint.": "--policy.path=outputs/first --output_dir=exported",
+        "Export for a robot whose camera has another name.": (
+            "--policy.path=outputs/first --rename_map='{observation.image: observation.images.top}'"
+        ),
+    },
+)
 
 
 def prepare(flags: dict[str, Any]) -> Job:
     config = resolve_export(flags)
     folder = choose_output_dir(config.output_dir, "export", "pretrained_model", ("*",))
+    return Job(lambda: _to_lerobot(config.policy, folder))
 
-    def work() -> None:
-        from lerobot_like.policies.lerobot.export import export_policy
-        from lerobot_like.policies.storage import restore_policy
 
-        assert config.policy.path is not None
-        export_policy(restore_policy(config.policy, config.policy.path), folder)
-        console.say(f"exported to {folder}; give it to LeRobot as --policy.path")
+def _to_lerobot(config: PolicyConfig, folder: Path) -> None:
+    from lerobot_like.policies.lerobot.export import export_policy
+    from lerobot_like.policies.storage import restore_policy
 
-    return Job(work)
+    assert config.path is not None
+    export_policy(restore_policy(config, config.path), folder)
+    log.info(f"exported to {folder}; pass it to LeRobot as --policy.path")
 
 
 def main(arguments: list[str] | None = None) -> int:
-    return run_command("export", arguments, ExportConfig, {}, prepare)
+    return run_command("export", arguments, ExportConfig, {}, prepare, USAGE)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Training, evaluation and recording: where datasets, policies, simulators and backends meet."""
+"""A training run. Start reading at trainer.py."""

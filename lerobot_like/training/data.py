@@ -5,150 +5,140 @@ import math
 import os
 import signal
 import sys
-from pathlib import Path
 
-import torch
-
-from lerobot_like import console
-from lerobot_like.backends import launch
 from lerobot_like.backends.device_env import DeviceEnv
+from lerobot_like.config import validate
+from lerobot_like.config.perturbations import check_augmentation, check_perturbations
+from lerobot_like.config.train import TrainConfig
 from lerobot_like.datasets.config import DatasetConfig
 from lerobot_like.datasets.dataset import Dataset
-from lerobot_like.datasets.source import open_source
-from lerobot_like.datasets.stream import EPISODES_LOOKED_AT, Stream, spread
-from lerobot_like.errors import InputError, nearest
-from lerobot_like.features import ACTION, REWARD, STATE, camera_keys, renamed
-from lerobot_like.training import checks
-from lerobot_like.training.config import ONLINE_SEEDS, TrainConfig
-from lerobot_like.training.recording import Recording, find_or_record, read_recording
+from lerobot_like.datasets.io.store import FolderStore
+from lerobot_like.datasets.source import format_ranges
+from lerobot_like.datasets.stream import Stream, from_each_dataset
+from lerobot_like.envs.recording import Recording
+from lerobot_like.envs.tasks import padded_like
+from lerobot_like.errors import InputError
+from lerobot_like.features import ENV_STATE, REWARD, camera_keys
+from lerobot_like.fitting import angles, coverage, sources, transfer
+from lerobot_like.policies import PolicyConfig
+from lerobot_like.recording import find_or_record, read_recording
+from lerobot_like.runtime import launcher, worker_pool
+from lerobot_like.utils.console import log
+from lerobot_like.utils.text import plural
 
-Data = tuple[Dataset | Stream, Dataset | None]  # To train on, and held out.
-_MOST_HELPERS = 8
+Splits = tuple[Dataset | Stream, Dataset | None]  # To train on, and held out for validation.
+_MAX_CACHE_WORKERS = 8
 
 
-def open_given(config: TrainConfig) -> Data:
-    if config.dataset.root:  # Absolute, to resume from any directory.
-        roots = [str(location) for location in config.dataset.locations()]
-        config.dataset.root = roots if roots[1:] else roots[0]
-    return _open(config, config.dataset)
+def open_given(config: TrainConfig, is_resumed: bool) -> Splits:
+    return _open(config, config.dataset, config.policy, is_resumed)
 
 
-def open_recorded(config: TrainConfig, devices: DeviceEnv) -> Data:
+def open_recorded(config: TrainConfig, policy: PolicyConfig, devices: DeviceEnv, is_resumed: bool) -> Splits:
     env = config.recorded_env or config.env  # A resumed run keeps its data, whatever it evaluates in.
     assert env is not None
-    return _open(config, dataclasses.replace(config.dataset, root=str(find_or_record(env, config.record, devices))))
+    root = find_or_record(env, config.record, devices, config.num_sim_workers)
+    return _open(config, dataclasses.replace(config.dataset, root=str(root)), policy, is_resumed)
 
 
-def fit_policy(config: TrainConfig, dataset: Dataset | Stream | None) -> None:
-    """Decide what the policy reads, and check that the dataset and the environment both give it."""
-    simulated = renamed(config.env.features(), config.policy.rename_map) if config.env else {}
+def padded_as_recorded(config: TrainConfig, dataset: Dataset | Stream | None) -> TrainConfig:
+    """One task that is evaluated alone keeps the padding that it has in a recording of several."""
+    env = config.env
+    if not (env and dataset) or env.features().get(ENV_STATE) in (None, dataset.features.get(ENV_STATE)):
+        return config
+    return dataclasses.replace(config, env=padded_like(env, [each.env for each in recordings_of(dataset, False)]))
+
+
+def fit_policy(config: TrainConfig, dataset: Dataset | Stream | None, is_resumed: bool) -> PolicyConfig:
+    """Return the policy's config with its features, which the dataset and the environment must both provide."""
+    policy = config.policy
+    if not is_resumed:
+        source = dataset.source if dataset else None
+        policy = sources.remembering(sources.without_stale_renames(config, source), config, source)
+    simulated = policy.as_seen(config.env.features()) if config.env else {}
     if size := config.dataset.resize:
-        config.policy.resize_inputs = True
+        policy = dataclasses.replace(policy, resize_inputs=True)
         simulated |= {key: simulated[key].resized(size) for key in camera_keys(simulated)}
+    offered = dataset.features if dataset else simulated
+    if simulated and simulated.keys() <= offered.keys():  # PushT's data, for one, has both images and keypoints.
+        offered = {key: feature for key, feature in offered.items() if key in simulated}
+    if not is_resumed:
+        policy = transfer.refitted(policy, offered)
     if dataset:
-        offered = dataset.features
-        if simulated and simulated.keys() <= offered.keys():  # PushT's data has pictures and keypoints, for one.
-            offered = {key: feature for key, feature in offered.items() if key in simulated}
-        config.policy = config.policy.fitted_to(offered, "the dataset")
-        checks.check_fits_dataset(config.policy, dataset.features)  # Before the environment, the likelier cause.
+        policy = policy.fitted_to(offered, "the dataset")
+        validate.check_fits_dataset(policy, dataset.features)  # Before the environment, as it is the likelier cause.
     if config.env:
-        config.policy = config.policy.fitted_to(simulated, "the environment")
-        checks.check_fits_env(config.policy, config.env)
-    if config.is_online:
-        config.eval.seen_seeds = sorted({*config.eval.seen_seeds, (ONLINE_SEEDS[0], ONLINE_SEEDS[-1])})
+        policy = policy.fitted_to(simulated, "the environment")
+        validate.check_fits_env(policy, config.env)
+        if config.evaluates:
+            check_perturbations(config.eval, policy, config.env)
+            validate.check_instructions(config.eval, policy, config.env)
+    check_augmentation(config.dataset, policy)
+    return angles.with_angle_dims(policy, config.env)
 
 
-def start_caching(config: TrainConfig, dataset: Dataset | Stream | None, devices: DeviceEnv) -> None:
-    """On this rank's spare cores, while it builds the policy."""
-    if (
-        isinstance(dataset, Dataset)
-        and sys.platform == "linux"
-        and (caches := dataset.caches(config.policy.input_features))
-    ):
-        n_helpers = math.ceil(min(_MOST_HELPERS, launch.spare_cores(devices.local_world_size)) / len(caches))
-        for frames in caches:
-            frames.start_helpers(n_helpers, devices.local_rank, devices.local_world_size, _prepare_helper)
+def start_caching(dataset: Dataset | Stream | None, policy: PolicyConfig, devices: DeviceEnv) -> None:
+    """Start decoding frames on this rank's spare cores, while it builds the policy."""
+    if not isinstance(dataset, Dataset) or sys.platform != "linux":
+        return
+    caches = dataset.caches(policy.input_features)
+    n_workers = min(_MAX_CACHE_WORKERS, launcher.spare_cores(devices.local_world_size))
+    for cache in caches:
+        per_camera = math.ceil(n_workers / len(caches))
+        cache.start_workers(per_camera, devices.local_rank, devices.local_world_size, _init_cache_worker)
 
 
-def _prepare_helper() -> None:
-    launch.exit_with_parent(os.getppid())
-    torch.set_num_threads(1)  # The parent's threads are not here.
-    for number in launch.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-
-
-def check_dataset(config: TrainConfig, dataset: Dataset | Stream, held_out: Dataset | None) -> None:
-    source = dataset.source
-    if config.policy.learns_from_reward and REWARD not in dataset.keys:
+def check_dataset(policy: PolicyConfig, dataset: Dataset | Stream, held_out: Dataset | None) -> None:
+    if policy.learns_from_reward and REWARD not in dataset.keys:
         raise InputError(
-            f"this policy learns from rewards, but {source.name} has no {REWARD}. If it has them under "
+            f"this policy learns from rewards, but {dataset.source.name} has no {REWARD}. If it has them under "
             "another name, use --rename_map; otherwise use --policy.type=act or diffusion."
         )
-    for part in filter(None, (dataset, held_out)):
-        checks.check_fits_dataset(config.policy, part.features)
-        part.check_finite(config.policy.windows())
-    roots = [location for location in source.config.locations() if isinstance(location, Path)]
-    recordings = [recording for root in roots if (recording := read_recording(root))]
-    config.eval.seen_seeds = sorted({*config.eval.seen_seeds, *(each.seed_span for each in recordings)})
-    if recordings:
-        _follow_recording(config, recordings[0])
-    rules = source.frame_rules
-    console.say(
-        f"dataset: {len(dataset.episodes)} episodes, {len(dataset)} frames"
-        + (f", and {len(held_out.episodes)} episodes held out" if held_out else "")
-        + (f"; video frames are found by {' and by '.join(rules)}" if rules else "")
-    )
+    for split in filter(None, (dataset, held_out)):
+        validate.check_fits_dataset(policy, split.features)
+        split.check_finite(policy.windows())
+    summary = f"dataset: {plural(len(dataset.episodes), 'episode')}, {plural(len(dataset), 'frame')}"
+    if held_out:
+        summary += f", and {plural(len(held_out.episodes), 'episode')} held out"
+    if rules := dataset.source.frame_rules:
+        summary += f"; video frames are found by {' and by '.join(rules)}"
+    log.info(summary)
+    if len(dataset.source.readers) > 1:
+        _describe_mixture(dataset, held_out, policy)
 
 
-def _open(config: TrainConfig, settings: DatasetConfig) -> Data:
-    policy = config.policy
-    read = camera_keys(policy.input_features)
-    if settings.resize is None and policy.resize_inputs and read:  # A policy trained on resized frames goes on so.
-        _, height, width = policy.input_features[read[0]].shape
-        settings = dataclasses.replace(settings, resize=(height, width))
-    source = open_source(settings, policy.rename_map)
-    if policy.input_features and set(read) <= set(source.camera_keys):  # The others need not even be whole.
-        source.camera_keys = read
-    source.check_whole()
+def recordings_of(dataset: Dataset | Stream | None, local_only: bool) -> list[Recording]:
+    """Return the notes that `record` has left with the datasets, if it made them."""
+    stores = [reader.store for reader in dataset.source.readers] if dataset else []
+    stores = [store for store in stores if isinstance(store, FolderStore) or not local_only]
+    return [recording for store in stores if (recording := read_recording(store))]
+
+
+def _describe_mixture(dataset: Dataset | Stream, held_out: Dataset | None, policy: PolicyConfig) -> None:
+    source, parts = dataset.source, dataset.dataset_slices()
+    counts = dataset.sample_counts(policy.skipped_last_rows())
+    weights = source.config.weights or [counts[part].sum() for part in parts]
+    validated = source.by_dataset(held_out.episodes if held_out else [])
+    for name, weight, part, own_held_out in zip(source.short_names, weights, parts, validated, strict=True):
+        line = f"  {name}: {100 * weight / sum(weights):.3g}% of the samples"
+        if episodes := dataset.episodes[part]:
+            line += f", from episodes {format_ranges(episodes)}"
+        log.info(f"{line}; validated on episodes {format_ranges(own_held_out)}" if own_held_out else line)
+
+
+def _init_cache_worker() -> None:
+    worker_pool.init_worker(os.getppid(), on_stop_signal=signal.SIG_DFL)
+
+
+def _open(config: TrainConfig, settings: DatasetConfig, policy: PolicyConfig, is_resumed: bool) -> Splits:
+    source = (sources.open_as_trained if is_resumed else sources.open_for_new_run)(settings, policy)
+    coverage.check_has_cameras(policy, source)
+    source.check_complete()
     training, held_out = source.split()
     dataset = (Stream if settings.streaming else Dataset)(source, training)
     source.check_renaming(config.rename_map, config.env.features() if config.env else ())
-    _suggest_renaming(dataset)
-    held_out = spread(held_out, EPISODES_LOOKED_AT) if settings.streaming else held_out
+    coverage.check_each_dataset(source)
+    coverage.check_standard_keys(source)
+    if settings.streaming:
+        held_out = from_each_dataset(source, held_out)
     return dataset, Dataset(source, held_out) if config.validates else None
-
-
-def _suggest_renaming(dataset: Dataset | Stream) -> None:
-    others = [key for key in dataset.keys if key not in dataset.source.camera_keys]
-    guesses = {
-        nearest(usual.rpartition(".")[2], others) or nearest(usual, [key for key in others if "state" in key]): usual
-        for usual in (ACTION, STATE)
-        if usual not in others
-    }
-    pairs = ", ".join(f"{key}: {usual}" for key, usual in guesses.items() if key and "environment" not in key)
-    fix = f"Perhaps use --rename_map='{{{pairs}}}'." if pairs else "Use --rename_map."
-    if ACTION not in others:
-        raise InputError(f"{dataset.source.name} has no '{ACTION}' to learn, only {', '.join(others)}. {fix}")
-    if pairs:
-        console.warn(f"{dataset.source.name} has no {STATE}, so the policy will not read the robot's state. {fix}")
-
-
-def _follow_recording(config: TrainConfig, recording: Recording) -> None:
-    """Evaluate with the recording's look."""
-    if config.recorded_env not in (None, recording.env):
-        raise InputError(
-            "the dataset was recorded with other --env.* settings than the one that this run was trained on. Give "
-            "that one with --dataset.root, or start a new run from these weights with --policy.path."
-        )
-    config.recorded_env = recording.env
-    if config.env is None:
-        return
-    if config.env.task != recording.env.task:
-        raise InputError(
-            f"the dataset shows {recording.env.task}, but the environment is {config.env.task}. "
-            f"Set --env.task={recording.env.task}."
-        )
-    for name in config.env.look_fields:
-        if (recorded := getattr(recording.env, name)) != getattr(config.env, name):
-            console.warn(f"evaluation will use --env.{name}={recorded}, because the dataset was recorded so.")
-            setattr(config.env, name, recorded)

@@ -1,1 +1,1 @@
-"""gym-pusht: a round pusher has to slide a T-shaped block onto a target."""
+"""gym-pusht: a circular agent has to push a T-shaped block onto a target."""

@@ -1,111 +1,74 @@
-"""Diffusion Policy's loss, and its sampling of actions."""
+"""Diffusion Policy's loss and sampler, following DDPM (Ho et al., 2020) and DDIM (Song et al., 2021)."""
 
-from collections import deque
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from diffusers.schedulers.scheduling_ddim import DDIMScheduler
-from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
-from torch import Tensor, nn
+from torch import Tensor
 
-from lerobot_like.errors import InputError
-from lerobot_like.features import ACTION, ENV_STATE, STATE, Batch, camera_keys, pad_key, valid_steps_key
-from lerobot_like.pictures import cut_out, resize
-from lerobot_like.policies import backbones
-from lerobot_like.policies.diffusion.config import ACTION_NOISE, CROP_CORNERS, NOISE_LEVEL, DiffusionConfig
-from lerobot_like.policies.diffusion.unet import UNet
-from lerobot_like.policies.diffusion.vision import KeypointEncoder
-from lerobot_like.policies.policy import Policy
-
-_SCHEDULER_FIELDS = (
-    *("num_train_timesteps", "beta_schedule", "beta_start", "beta_end"),
-    *("prediction_type", "clip_sample", "clip_sample_range"),
-)
+from lerobot_like.policies.denoising.policy import DenoisingPolicy
+from lerobot_like.policies.diffusion.config import DiffusionConfig
+from lerobot_like.policies.diffusion.schedule import ReverseStep, make_noise_scheduler, reverse_steps
+from lerobot_like.policies.realtime.guidance import Denoiser, NoiseLevel
 
 
-class DiffusionPolicy(Policy):
+class DiffusionPolicy(DenoisingPolicy):
     config: DiffusionConfig
-    signal_shares: Tensor
+    alphas_cumprod: Tensor
 
     def __init__(self, config: DiffusionConfig) -> None:
         super().__init__(config)
-        self.cameras = camera_keys(config.input_features)
-        n_encoders = len(self.cameras if config.use_separate_rgb_encoder_per_camera else self.cameras[:1])
-        self.encoders: Any = nn.ModuleList(KeypointEncoder(config) for _ in range(n_encoders))
-        moment_size = sum(
-            2 * config.spatial_softmax_num_keypoints if key in self.cameras else feature.shape[0]
-            for key, feature in config.input_features.items()
-        )
-        self.unet = UNet(config, config.features[ACTION].shape[0], moment_size * config.n_obs_steps)
-        if config.compile_model:
-            self.unet.compile(mode=config.compile_mode)
-        kind: Any = DDPMScheduler if config.noise_scheduler_type == "DDPM" else DDIMScheduler
-        self._scheduler = kind(**{name: getattr(config, name) for name in _SCHEDULER_FIELDS})
-        self._scheduler.set_timesteps(config.num_inference_steps or config.num_train_timesteps)
-        # The scheduler's own add_noise would move this table in mid-step, which breaks a compiled graph.
-        self.register_buffer("signal_shares", self._scheduler.alphas_cumprod.clone(), persistent=False)
-        self.reset()
+        with torch.device("cpu"):  # Its tables are read here, whichever device the policy is built on.
+            self._scheduler = make_noise_scheduler(config)
+            self._reverse_steps = reverse_steps(self._scheduler)
+        # The scheduler's own add_noise would move this table to the device mid-step, which breaks a compiled graph.
+        alphas_cumprod = self._scheduler.alphas_cumprod.to(torch.get_default_device(), copy=True)
+        self.register_buffer("alphas_cumprod", alphas_cumprod, persistent=False)
 
-    def load_pretrained_parts(self) -> None:
-        for encoder in self.encoders:
-            if weights := self.config.pretrained_backbone_weights:
-                backbones.load_pretrained(encoder.backbone, backbones.timm_name(self.config.vision_backbone, weights))
+    def prediction_and_target(
+        self, actions: Tensor, noise: Tensor, timesteps: Tensor, cond: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The terms of DDPM's simplified loss (Eq. 14)."""
+        alpha_bar = self.alphas_cumprod[timesteps, None, None]
+        noisy_actions = alpha_bar.sqrt() * actions + (1 - alpha_bar).sqrt() * noise  # DDPM, Eq. 4.
+        target = noise if self.config.prediction_type == "epsilon" else actions
+        if self.config.prediction_type == "v_prediction":  # Salimans and Ho (2022).
+            target = alpha_bar.sqrt() * noise - (1 - alpha_bar).sqrt() * actions
+        return self.denoiser(noisy_actions, timesteps, cond), target
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        history = {key: self.normalizer.normalize(key, batch[key]) for key in self.config.input_features}
-        actions, noise = self.normalizer.normalize(ACTION, batch[ACTION]), batch[ACTION_NOISE]
-        share = self.signal_shares[batch[NOISE_LEVEL], None, None]
-        noisy = share.sqrt() * actions + (1 - share).sqrt() * noise
-        prediction = self.unet(noisy, batch[NOISE_LEVEL], self._context(history, batch.get(CROP_CORNERS)))
-        step_errors = (prediction - (noise if self.config.prediction_type == "epsilon" else actions)).square().mean(-1)
-        if not self.config.do_mask_loss_for_padding:
-            return {"loss": step_errors.mean()}
-        step_errors = step_errors.masked_fill(batch[pad_key(ACTION)], 0.0)
-        return {"loss": (step_errors.sum(-1) / batch[valid_steps_key(ACTION)]).mean()}
+    def schedule(self) -> Sequence[Sequence[float]]:
+        return self._reverse_steps
 
-    def reset(self, seeds: Sequence[int] | None = None) -> None:
-        super().reset(seeds)
-        self._planned: deque[Tensor] = deque()
-        self._seen: deque[Batch] = deque(maxlen=self.config.n_obs_steps)
+    def noise_level(self, timesteps: Tensor) -> NoiseLevel:
+        alpha_bar, config = self.alphas_cumprod[timesteps], self.config
+        signal, noise = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+        bound = config.clip_sample_range if config.clip_sample else math.inf
+        if config.prediction_type == "epsilon":
+            return NoiseLevel(signal, noise, of_x_t=1 / signal, of_prediction=-noise / signal, bound=bound)
+        if config.prediction_type == "v_prediction":
+            return NoiseLevel(signal, noise, of_x_t=signal, of_prediction=-noise, bound=bound)
+        return NoiseLevel(signal, noise, of_x_t=0.0, of_prediction=1.0, bound=bound)
 
-    @property
-    def needs_observation(self) -> bool:
-        return len(self._planned) < self.config.n_obs_steps  # The next plan reads the moments just before it too.
-
-    @torch.no_grad()
-    def select_action(self, observation: Mapping[str, Any], noise: Tensor | None = None) -> Tensor:
-        """A new chunk starts from `noise` (batch, horizon, action), if it is given."""
-        config = self.config
-        if self.needs_observation:
-            self._seen.extend([self.normalized_inputs(observation)] * (1 if self._seen else config.n_obs_steps))
-        if not self._planned:
-            history = {key: torch.stack([moment[key] for moment in self._seen], 1) for key in config.input_features}
-            chunk = self.normalizer.unnormalize(ACTION, self._denoise(self._context(history), noise))
-            self._planned.extend(chunk[:, config.n_obs_steps - 1 :][:, : config.n_action_steps].unbind(1))
-        return self._planned.popleft()
-
-    def _denoise(self, context: Tensor, noise: Tensor | None) -> Tensor:
-        shape = self.config.horizon, *self.config.features[ACTION].shape
-        actions = self.noise.normal(context, *shape) if noise is None else torch.as_tensor(noise).to(context)
-        if actions.shape != (len(context), *shape):
-            raise InputError(f"the noise must be {(len(context), *shape)}, but it is {tuple(actions.shape)}.")
-        generators = self.noise.generators or torch.default_generator
-        for level in self._scheduler.timesteps.tolist():
-            prediction = self.unet(actions, torch.full((len(actions),), level, device=actions.device), context)
-            actions = self._scheduler.step(prediction, level, actions, generator=generators).prev_sample
-        return actions
-
-    def _context(self, history: Batch, corners: Tensor | None = None) -> Tensor:
-        """All that was seen, (batch, moments, ...) under each key, as one vector for each sample."""
-        parts = {key: history[key] for key in (STATE, *self.cameras, ENV_STATE) if key in history}
-        for index, key in enumerate(self.cameras):
-            whole, part = self.config.picture_sizes(key)
-            pictures = resize(history[key].flatten(0, 1), whole)
-            if corners is not None and whole != part:  # One crop for all moments, or it would look like motion.
-                pictures = cut_out(pictures, corners[:, index].repeat(1, self.config.n_obs_steps).view(-1, 2), part)
-            else:
-                top, left = (round((whole[axis] - part[axis]) / 2) for axis in (0, 1))
-                pictures = pictures[..., top : top + part[0], left : left + part[1]]
-            parts[key] = self.encoders[index % len(self.encoders)](pictures).unflatten(0, history[key].shape[:2])
-        return torch.cat(list(parts.values()), dim=-1).flatten(1)
+    def denoise_step(
+        self,
+        x_t: Tensor,
+        cond: Tensor,
+        step: Sequence[Any],
+        fresh_noise: Tensor | None,
+        denoiser: Denoiser | None = None,
+    ) -> Tensor:
+        """Take one step of the reverse process (DDPM, Algorithm 2; DDIM, Eq. 12)."""
+        config, step = self.config, ReverseStep(*step)
+        prediction = (denoiser or self.denoiser)(x_t, (torch.zeros_like(x_t[:, 0, 0]) + step.timestep).long(), cond)
+        if config.prediction_type == "epsilon":
+            x_0, epsilon = (x_t - step.noise_scale * prediction) / step.signal_scale, prediction
+        elif config.prediction_type == "v_prediction":
+            x_0 = step.signal_scale * x_t - step.noise_scale * prediction
+            epsilon = step.noise_scale * x_t + step.signal_scale * prediction
+        else:
+            x_0, epsilon = prediction, (x_t - step.signal_scale * prediction) / step.noise_scale
+        if config.clip_sample:
+            x_0 = x_0.clamp(-config.clip_sample_range, config.clip_sample_range)
+        x_t = step.x_0_weight * x_0 + step.rest_weight * (x_t if config.noise_scheduler_type == "DDPM" else epsilon)
+        return x_t if fresh_noise is None else x_t + step.std * fresh_noise

@@ -1,1 +1,1 @@
-"""Checkpoints that come from LeRobot, or go to it. Nothing here imports LeRobot."""
+"""Reading LeRobot's checkpoints, and exporting to its format. Nothing here imports LeRobot."""

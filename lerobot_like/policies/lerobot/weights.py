@@ -1,4 +1,4 @@
-"""The tensors of a LeRobot checkpoint, under our names."""
+"""Converting the tensors of a LeRobot checkpoint into our state dict."""
 
 from pathlib import Path
 
@@ -6,45 +6,51 @@ import torch
 
 from lerobot_like.errors import InputError
 from lerobot_like.features import ACTION, Batch, Stats
+from lerobot_like.policies.common.normalizer import STATS_OF
 from lerobot_like.policies.lerobot.config import stats_files
 from lerobot_like.policies.lerobot.names import lerobot_names
-from lerobot_like.policies.normalizer import STATS_OF
 from lerobot_like.policies.policy import Policy
-from lerobot_like.tensors import read_tensors
+from lerobot_like.utils.tensors import read_tensors
 
 _STATS_PREFIXES = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
 
 
-def as_our_weights(policy: Policy, theirs: Batch, folder: Path, needs_stats: bool) -> Batch:
-    """Also sets the policy's statistics. A tensor with no place here keeps its name, for the caller to report."""
+def convert_weights(policy: Policy, saved: Batch, folder: Path, needs_stats: bool) -> Batch:
+    """Return `saved` under our names, and set the policy's statistics if it needs them.
+
+    An unknown tensor keeps its name, so that the caller can report it.
+    """
     if needs_stats:
-        policy.normalizer.set_stats(_stats(policy, theirs, folder))
-    ours = {theirs: ours for ours, theirs in lerobot_names(policy).items()}
+        policy.normalizer.set_stats(_read_stats(policy, saved, folder))
+    our_names = {theirs: ours for ours, theirs in lerobot_names(policy).items()}
     weights = {f"normalizer.{name}": tensor for name, tensor in policy.normalizer.state_dict().items()}
-    for name, tensor in theirs.items():
-        name = name.replace("._orig_mod.", ".")  # torch.compile's mark.
+    for name, tensor in saved.items():
+        name = name.replace("._orig_mod.", ".")  # torch.compile adds this to a module's name.
         if not name.startswith(_STATS_PREFIXES) and not name.endswith(".pos_grid"):  # We compute that grid.
-            weights[ours.get(name, name)] = tensor
+            weights[our_names.get(name, name)] = tensor
     return weights
 
 
-def _stats(policy: Policy, weights: Batch, folder: Path) -> Stats:
+def _read_stats(policy: Policy, saved: Batch, folder: Path) -> Stats:
     files = stats_files(folder)
-    inputs, outputs = (read_tensors(path) if path else {} for path in files) if files else (weights, weights)
+    if files:
+        input_stats, action_stats = (read_tensors(path) if path else {} for path in files)
+    else:
+        input_stats = action_stats = saved
     stats: Stats = {}
     for key, mode in policy.normalizer.modes.items():
+        source = action_stats if key == ACTION else input_stats
         module = "unnormalize_outputs" if key == ACTION else "normalize_inputs"
         prefix = key if files else f"{module}.buffer_{key.replace('.', '_')}"
         for name in STATS_OF[mode]:
-            values = (outputs if key == ACTION else inputs).get(f"{prefix}.{name}")
-            place = policy.normalizer.stats(key)[name]
-            # LeRobot fills statistics that it never got with infinity.
-            if values is None or values.numel() not in (1, place.numel()) or not values.isfinite().all():
+            values = source.get(f"{prefix}.{name}")
+            buffer = policy.normalizer.stats(key)[name]
+            # LeRobot fills statistics that were never set with infinity.
+            if values is None or values.numel() not in (1, buffer.numel()) or not values.isfinite().all():
                 raise InputError(
-                    f"{folder} has no usable {name} for {key}, which its {mode} normalisation needs, and "
+                    f"{folder} has no usable {name} for {key}, which its {mode} normalization needs, and "
                     "statistics cannot be guessed. Copy or download all of the checkpoint's files again."
                 )
-            stats.setdefault(key, {})[name] = (
-                values.to(torch.float32).flatten().expand(place.numel()).reshape(place.shape).numpy()
-            )
+            values = values.to(torch.float32).flatten().expand(buffer.numel())
+            stats.setdefault(key, {})[name] = values.reshape(buffer.shape).numpy()
     return stats

@@ -1,78 +1,93 @@
-"""MPPI in the latent space, for a batch of episodes at once. Plans are (batch, candidate, time, action)."""
+"""MPPI in latent space (TD-MPC, Algorithm 1), for a batch of episodes at once.
+
+N is the number of sampled trajectories, and their actions are (B, N, horizon, A).
+"""
 
 import torch
 from torch import Tensor
 
 from lerobot_like.features import ACTION
-from lerobot_like.policies.episode_noise import EpisodeNoise
+from lerobot_like.policies.common.episode_noise import EpisodeNoise
 from lerobot_like.policies.tdmpc.config import TDMPCConfig
-from lerobot_like.policies.tdmpc.model import WorldModel, lower_of_pair
+from lerobot_like.policies.tdmpc.model import WorldModel, min_q
 
 
 class Planner:
-    """Lasts for one batch of episodes, since each plan starts from the one before."""
+    def __init__(self, config: TDMPCConfig, model: WorldModel, noise: EpisodeNoise) -> None:
+        self._config = config
+        self._model = model
+        self._noise = noise
+        self._action_dim = config.features[ACTION].shape[0]
+        self._uncertainty_coeff = config.uncertainty_regularizer_coeff if config.q_ensemble_size > 1 else 0.0
 
-    def __init__(self, config: TDMPCConfig, noise: EpisodeNoise) -> None:
-        self._config, self._noise = config, noise
-        self._action_size = config.features[ACTION].shape[0]
-        self._caution = config.uncertainty_regularizer_coeff if config.q_ensemble_size > 1 else 0.0
-        self._last_mean: Tensor | None = None
+    def plan(self, z: Tensor, previous_mean: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Plan from `z`, (B, latent_dim).
 
-    def plan(self, model: WorldModel, latent: Tensor) -> Tensor:
-        """(batch, time, action) from `latent` (batch, latent)."""
-        config, shape = self._config, (self._config.horizon, self._action_size)
-        proposed = self._policy_plans(model, latent)
-        proposed_outcomes = self._unroll(model, latent, proposed)  # The same in every round.
-        mean = latent.new_zeros(len(latent), 1, *shape)
-        if self._last_mean is not None:
-            mean[:, :, :-1] = self._last_mean[:, :, 1:]
-        spread = torch.full_like(mean, config.max_std)
+        Return the actions, (B, horizon, A), and the Gaussian's mean, (B, 1, horizon, A), to warm-start the next plan.
+        """
+        config = self._config
+        shape = config.horizon, self._action_dim
+        pi_actions = self._sample_policy_trajectories(z)
+        pi_rewards, pi_final_z = self._rollout(z, pi_actions)  # These are the same in every iteration.
+        mean = z.new_zeros(len(z), 1, *shape)
+        if previous_mean is not None:
+            mean[:, :, :-1] = previous_mean[:, :, 1:]
+        std = torch.full_like(mean, config.max_std)
+
         for _ in range(config.cem_iterations):
-            drawn = mean + spread * self._noise.normal(latent, config.n_gaussian_samples, *shape)
-            plans = torch.cat([drawn.clamp_(-1, 1), proposed], dim=1)
-            outcomes = zip(self._unroll(model, latent, drawn), proposed_outcomes, strict=True)
-            rewards, ends = (torch.cat(both, dim=1) for both in outcomes)
-            returns, ranking = (rewards + self._value_at(model, ends)).nan_to_num(0).topk(config.n_elites)
-            elites = plans.take_along_dim(ranking[..., None, None], dim=1)
-            weights = (config.elite_weighting_temperature * returns).softmax(1)[..., None, None]
-            centre = (weights * elites).sum(1, keepdim=True)
-            spread = (weights * (elites - centre).square()).sum(1, keepdim=True).sqrt()
-            spread = spread.clamp(config.min_std, config.max_std)
-            mean = centre.lerp(mean, config.gaussian_mean_momentum)
-        self._last_mean = mean
-        # One elite, drawn by its weight.
-        chosen = (weights.cumsum(1)[:, :-1] < self._noise.uniform(latent, 1, 1, 1)).sum(1, keepdim=True)
-        return elites.take_along_dim(chosen, dim=1)[:, 0]
+            gaussian_actions = (mean + std * self._noise.normal(z, config.n_gaussian_samples, *shape)).clamp_(-1, 1)
+            gaussian_rewards, gaussian_final_z = self._rollout(z, gaussian_actions)
+            actions = torch.cat([gaussian_actions, pi_actions], dim=1)
+            rewards = torch.cat([gaussian_rewards, pi_rewards], dim=1)
+            final_z = torch.cat([gaussian_final_z, pi_final_z], dim=1)
+            values = (rewards + self._terminal_value(final_z)).nan_to_num(0)
 
-    def _unroll(self, model: WorldModel, latent: Tensor, plans: Tensor) -> tuple[Tensor, Tensor]:
-        """For each plan, the rewards along it less the Q heads' doubt, and the latent at its end."""
-        latent, total = latent[:, None].expand(-1, plans.shape[1], -1), plans.new_zeros(plans.shape[:2])
-        for time, action in enumerate(plans.unbind(2)):
-            doubt = self._caution * _deviation(model.q(latent, action)) if self._caution else 0.0
-            total += self._config.discount**time * (model.reward(latent, action) - doubt)
-            latent = model.next(latent, action)
-        return total, latent
+            # Refit the Gaussian to the weighted elites (TD-MPC, Eq. 4).
+            elite_values, elite_indices = values.topk(config.n_elites)
+            elite_actions = actions.take_along_dim(elite_indices[..., None, None], dim=1)
+            weights = (config.elite_weighting_temperature * elite_values).softmax(1)[..., None, None]
+            elite_mean = (weights * elite_actions).sum(1, keepdim=True)
+            std = (weights * (elite_actions - elite_mean).square()).sum(1, keepdim=True).sqrt()
+            std = std.clamp(config.min_std, config.max_std)
+            mean = elite_mean.lerp(mean, config.gaussian_mean_momentum)
 
-    def _value_at(self, model: WorldModel, ends: Tensor) -> Tensor:
-        """(batch, candidate): the discounted value of what follows each plan, less the doubt."""
-        q = model.q(ends, self._noisy_action(model, ends))
-        pairs = (self._noise.uniform(ends, 2) * self._config.q_ensemble_size).long()
-        doubt = self._caution * _deviation(q) if self._caution else 0.0
-        return self._config.discount**self._config.horizon * (lower_of_pair(q, pairs) - doubt)
+        # Sample one elite in proportion to its weight, by inverting the CDF.
+        chosen = (weights.cumsum(1)[:, :-1] < self._noise.uniform(z, 1, 1, 1)).sum(1, keepdim=True)
+        return elite_actions.take_along_dim(chosen, dim=1)[:, 0], mean
 
-    def _policy_plans(self, model: WorldModel, latent: Tensor) -> Tensor:
-        latent = latent[:, None].expand(-1, self._config.n_pi_samples, -1)
-        actions = [self._noisy_action(model, latent)]
+    def _rollout(self, z: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the discounted reward minus the uncertainty penalty, (B, N), and the last z, (B, N, latent_dim)."""
+        z = z[:, None].expand(-1, actions.shape[1], -1)
+        total = actions.new_zeros(actions.shape[:2])
+        for t, action in enumerate(actions.unbind(2)):
+            penalty = self._uncertainty_penalty(self._model.q(z, action)) if self._uncertainty_coeff else 0.0
+            total += self._config.discount**t * (self._model.reward(z, action) - penalty)
+            z = self._model.next(z, action)
+        return total, z
+
+    def _terminal_value(self, z: Tensor) -> Tensor:
+        """Return the discounted Q value beyond the horizon minus the uncertainty penalty, (B, N)."""
+        q = self._model.q(z, self._sample_policy(z))
+        pair = (self._noise.uniform(z, 2) * self._config.q_ensemble_size).long()
+        penalty = self._uncertainty_penalty(q) if self._uncertainty_coeff else 0.0
+        return self._config.discount**self._config.horizon * (min_q(q, pair) - penalty)
+
+    def _uncertainty_penalty(self, q: Tensor) -> Tensor:
+        """Return the weighted standard deviation of the Q ensemble (FOWM, Eq. 4)."""
+        # On a CPU, q.std(-1) is many times slower for so short an axis.
+        variance = (q - q.mean(-1, keepdim=True)).square().sum(-1) / (q.shape[-1] - 1)
+        return self._uncertainty_coeff * variance.sqrt()
+
+    def _sample_policy_trajectories(self, z: Tensor) -> Tensor:
+        z = z[:, None].expand(-1, self._config.n_pi_samples, -1)
+        actions = [self._sample_policy(z)]
         while len(actions) < self._config.horizon:
-            latent = model.next(latent, actions[-1])
-            actions.append(self._noisy_action(model, latent))
+            z = self._model.next(z, actions[-1])
+            actions.append(self._sample_policy(z))
         return torch.stack(actions, dim=2)
 
-    def _noisy_action(self, model: WorldModel, latent: Tensor) -> Tensor:
-        noise = self._noise.normal(latent, latent.shape[1], self._action_size)
-        return model.policy_head(latent) + self._config.min_std * noise
-
-
-def _deviation(q: Tensor) -> Tensor:
-    """q.std(-1), which on a CPU is many times slower for so short an axis."""
-    return ((q - q.mean(-1, keepdim=True)).square().sum(-1) / (q.shape[-1] - 1)).sqrt()
+    def _sample_policy(self, z: Tensor) -> Tensor:
+        noise = self._noise.normal(z, z.shape[1], self._action_dim)
+        if self._config.use_max_entropy_prior:
+            return self._model.sample_action(z, noise)[0]
+        return self._model.policy_head(z) + self._config.min_std * noise

@@ -1,102 +1,138 @@
-"""TD-MPC's loss, its target network, and how a plan becomes one action per step."""
+"""TD-MPC's loss, target network and inference."""
 
 import copy
-from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from lerobot_like.features import ACTION, REWARD, TERMINAL, Batch, camera_keys, pad_key
-from lerobot_like.pictures import cut_out
-from lerobot_like.policies.policy import Policy
-from lerobot_like.policies.tdmpc.config import Q_PAIRS, SHIFTS, TDMPCConfig
-from lerobot_like.policies.tdmpc.model import WorldModel
+from lerobot_like.features import ACTION, REWARD, STATE, TERMINAL, Batch, camera_keys, pad_key
+from lerobot_like.policies.common.chunk_player import Chunk, ChunkPlayer
+from lerobot_like.policies.common.episode_noise import EpisodeNoise
+from lerobot_like.policies.kernels.swap import use_cpu_kernels
+from lerobot_like.policies.policy import ChunkingPolicy
+from lerobot_like.policies.tdmpc.config import PRIOR_NOISE, Q_PAIRS, SHIFTS, TDMPCConfig
+from lerobot_like.policies.tdmpc.layers import symlog
+from lerobot_like.policies.tdmpc.model import WorldModel, min_q
 from lerobot_like.policies.tdmpc.planner import Planner
+from lerobot_like.utils.images import crop
 
-_MOST_ADVANTAGE_WEIGHT = 100.0
+_MAX_ADVANTAGE_WEIGHT = 100.0
 
 
-class TDMPCPolicy(Policy):
+class TDMPCPolicy(ChunkingPolicy):
     config: TDMPCConfig
 
     def __init__(self, config: TDMPCConfig) -> None:
         super().__init__(config)
         self.model = WorldModel(config)
+        use_cpu_kernels(self.model)
         self.model_target = copy.deepcopy(self.model).requires_grad_(False)
-        self.reset()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Tensors are (batch, time, ...). Observations have one more moment than actions and rewards."""
-        config, model, target = self.config, self.model, self.model_target
-        seen, actions, rewards = self._augmented(batch), self.normalizer.normalize(ACTION, batch[ACTION]), batch[REWARD]
+        """Return TD-MPC's loss over a latent rollout, with FOWM's value and policy losses or TD-MPC2's.
 
-        unrolled = [model.encode({key: values[:, 0] for key, values in seen.items()})]
+        Observations are (B, horizon + 1, ...), actions (B, horizon, A) and rewards (B, horizon).
+        """
+        config, model = self.config, self.model
+        observations = self._with_sin_cos(self._augment_and_normalize(batch))
+        actions = self.normalizer.normalize(ACTION, batch[ACTION])
+        rewards = batch[REWARD]
+
+        rollout = [model.encode({key: values[:, 0] for key, values in observations.items()})]
         for action in actions.unbind(1):
-            unrolled.append(model.next(unrolled[-1], action))
-        before, after = torch.stack(unrolled[:-1], dim=1), torch.stack(unrolled[1:], dim=1)
-        value = model.value(before)
-
+            rollout.append(model.next(rollout[-1], action))
+        z = torch.stack(rollout[:-1], dim=1)
+        next_z = torch.stack(rollout[1:], dim=1)
+        next_observations = {key: values[:, 1:] for key, values in observations.items()}
         with torch.no_grad():
-            later = {key: values[:, 1:] for key, values in seen.items()}
-            after_target = target.encode(later)
-            # As in implicit Q-learning, V stands in for the best action, so no unseen action is ever judged.
-            q_target = rewards + config.discount * model.value(model.encode(later)).masked_fill(batch[TERMINAL], 0.0)
-            value_target, q_taken = target.lower_q_of_pairs(before, actions, batch[Q_PAIRS])
-            preference = (config.advantage_scaling * (q_taken - value)).exp().clamp(max=_MOST_ADVANTAGE_WEIGHT)
+            next_z_target = self.model_target.encode(next_observations)
 
-        decay = config.temporal_decay_coeff ** torch.arange(config.horizon, device=actions.device)
-        has_action = decay * ~batch[pad_key(ACTION)]
-        has_outcome = has_action * ~batch[pad_key(model.input_keys[0])][:, 1:]
-        shortfall = value_target - value
-        expectile = torch.where(shortfall > 0, config.expectile_weight, 1 - config.expectile_weight)
-        imitation = (model.policy_head(before.detach()).float() - actions).square().sum(-1)
+        # Each step's weight decays with time. It is zero if the action, or the next observation, is padding.
+        temporal_decay = config.temporal_decay_coeff ** torch.arange(config.horizon, device=actions.device)
+        step_weight = temporal_decay * ~batch[pad_key(ACTION)]
+        transition_weight = step_weight * ~batch[pad_key(model.input_keys[0])][:, 1:]
+        if config.use_max_entropy_prior:
+            next_value, own_losses = self._max_entropy_losses(batch, next_z_target, transition_weight)
+        else:
+            next_value, own_losses = self._fowm_losses(batch, z, actions, next_observations, step_weight)
+        td_target = rewards + config.discount * next_value.masked_fill(batch[TERMINAL], 0.0)
         step_losses = {
-            "consistency_loss": has_outcome * (after - after_target).square().mean(-1),
-            "reward_loss": has_action * (model.reward(before, actions) - rewards).square(),
-            "Q_value_loss": has_outcome * (model.q(before, actions) - q_target[..., None]).square().sum(-1),
-            "V_value_loss": has_action * expectile * shortfall.square(),
-            "pi_loss": has_action * preference * imitation / config.horizon,
+            "consistency_loss": transition_weight * (next_z - next_z_target).square().mean(-1),
+            "reward_loss": step_weight * model.reward_loss(z, actions, rewards),
+            "Q_value_loss": transition_weight * model.q_loss(z, actions, td_target),
+            **own_losses,
         }
         losses = {name: values.sum(1).mean() for name, values in step_losses.items()}
         loss = (
             config.consistency_coeff * losses["consistency_loss"]
             + config.reward_coeff * losses["reward_loss"]
-            + config.value_coeff * (losses["Q_value_loss"] + losses["V_value_loss"])
+            + config.value_coeff * (losses["Q_value_loss"] + losses.get("V_value_loss", 0.0))
             + config.pi_coeff * losses["pi_loss"]
         )
         return {"loss": loss, **losses}
 
     @torch.no_grad()
     def update(self) -> None:
-        """Move the target network. The Updater calls it once after each optimizer step."""
-        slow: list[Tensor] = list(self.model_target.parameters())
-        torch._foreach_lerp_(slow, list(self.model.parameters()), 1 - self.config.target_model_momentum)
+        """Move the target network, an EMA of the model. The Updater calls this after each optimizer step."""
+        targets: list[Tensor] = list(self.model_target.parameters())
+        torch._foreach_lerp_(targets, list(self.model.parameters()), 1 - self.config.target_model_momentum)
 
-    def reset(self, seeds: Sequence[int] | None = None) -> None:
-        super().reset(seeds)
-        self._planned: deque[Tensor] = deque()
-        self._planner = Planner(self.config, self.noise)
+    def predict_chunk(self, history: Sequence[Batch], noise: EpisodeNoise, warm_start: Tensor | None = None) -> Chunk:
+        z = self.model.encode(self._with_sin_cos(history[-1]))
+        if self.config.use_mpc:
+            actions, warm_start = Planner(self.config, self.model, noise).plan(z, warm_start)
+        else:
+            actions = self.model.mean_action(z)[:, None]
+        return Chunk(self.normalizer.unnormalize(ACTION, actions.clamp(-1, 1)), warm_start)
 
-    @property
-    def needs_observation(self) -> bool:
-        return not self._planned
+    def make_player(self) -> ChunkPlayer:
+        return ChunkPlayer(self.config.n_action_steps, n_action_repeats=self.config.n_action_repeats)
 
-    @torch.no_grad()
-    def select_action(self, observation: Mapping[str, Any]) -> Tensor:
-        config = self.config
-        if not self._planned:
-            latent = self.model.encode(self.normalized_inputs(observation))
-            plan = self._planner.plan(self.model, latent) if config.use_mpc else self.model.policy_head(latent)[:, None]
-            plan = self.normalizer.unnormalize(ACTION, plan[:, : config.n_action_steps].clamp(-1, 1))
-            self._planned.extend(plan.repeat(1, config.n_action_repeats, 1).unbind(1))
-        return self._planned.popleft()
+    def _fowm_losses(
+        self, batch: Batch, z: Tensor, actions: Tensor, next_observations: Batch, weight: Tensor
+    ) -> tuple[Tensor, Batch]:
+        """Return the next states' values, and each step's losses of V and the policy head (FOWM, Section 3.1)."""
+        config, model = self.config, self.model
+        value = model.value(z)
+        with torch.no_grad():
+            # As in implicit Q-learning, V replaces the maximum over actions, so Q is never queried out of sample.
+            next_value = model.value(model.encode(next_observations))
+            value_target, q = self.model_target.min_q_of_pairs(z, actions, batch[Q_PAIRS])
+            advantage_weight = (config.advantage_scaling * (q - value)).exp().clamp(max=_MAX_ADVANTAGE_WEIGHT)
+        value_residual = value_target - value
+        expectile_weight = torch.where(value_residual > 0, config.expectile_weight, 1 - config.expectile_weight)
+        action_error = (model.mean_action(z.detach()) - actions).square().sum(-1)
+        return next_value, {
+            "V_value_loss": weight * expectile_weight * value_residual.square(),  # FOWM, Eq. 3.
+            "pi_loss": weight * advantage_weight * action_error / config.horizon,
+        }
 
-    def _augmented(self, batch: Batch) -> Batch:
-        """The observations, normalised, with each picture shifted a little (Kostrikov et al., 2020)."""
-        raw = {key: batch[key] for key in self.config.input_features}
-        for index, key in enumerate(camera_keys(self.config.input_features) if SHIFTS in batch else []):
-            shifted = cut_out(raw[key].flatten(0, 1), batch[SHIFTS][:, :, index].flatten(0, 1), raw[key].shape[-2:])
-            raw[key] = shifted.unflatten(0, raw[key].shape[:2])
-        return {key: self.normalizer.normalize(key, values) for key, values in raw.items()}
+    def _max_entropy_losses(self, batch: Batch, next_z: Tensor, weight: Tensor) -> tuple[Tensor, Batch]:
+        """Return the next states' values, and each step's loss of the policy prior (TD-MPC2, Eq. 4).
+
+        One pass through the target Q heads serves both. The paper scales Q by its percentiles in the batch, which
+        would depend on how the batch is split. Its symlog is as free of the rewards' scale, sample by sample.
+        """
+        next_actions, log_density = self.model.sample_action(next_z, batch[PRIOR_NOISE])
+        q = self.model_target.q(next_z, next_actions)
+        pi_loss = self.config.entropy_coeff * log_density - symlog(q.mean(-1))
+        return min_q(q.detach(), batch[Q_PAIRS][:, 0]), {"pi_loss": weight * pi_loss}
+
+    def _with_sin_cos(self, inputs: Batch) -> Batch:
+        """Replace each angle in the normalized state by its sine, and append its cosine, so that full turns agree."""
+        if not (dims := self.config.angle_dims):
+            return inputs
+        raw = self.normalizer.unnormalize(STATE, inputs[STATE]).unbind(-1)
+        columns = [raw[dim].sin() if dim in dims else column for dim, column in enumerate(inputs[STATE].unbind(-1))]
+        return inputs | {STATE: torch.stack([*columns, *(raw[dim].cos() for dim in dims)], dim=-1)}
+
+    def _augment_and_normalize(self, batch: Batch) -> Batch:
+        """Return the normalized observations, in training with DrQ's random image shifts (Kostrikov et al., 2020)."""
+        observations = {key: batch[key] for key in self.config.input_features}
+        if SHIFTS in batch and self.training:
+            for index, key in enumerate(camera_keys(self.config.input_features)):
+                images = observations[key]
+                shifted = crop(images.flatten(0, 1), batch[SHIFTS][:, :, index].flatten(0, 1), images.shape[-2:])
+                observations[key] = shifted.unflatten(0, images.shape[:2])
+        return {key: self.normalizer.normalize(key, values) for key, values in observations.items()}

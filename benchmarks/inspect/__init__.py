@@ -1,0 +1,1 @@
+"""How well `inspect` finds planted faults, and how it scales."""

@@ -1,0 +1,1 @@
+"""LeRobot's and accelerate's settings, translated to our flags."""

@@ -1,0 +1,1 @@
+"""Reading files, parquet tables and videos, wherever they are stored."""

@@ -1,0 +1,1 @@
+"""Which rows each training step reads, and how their images are augmented."""

@@ -1,0 +1,1 @@
+"""What Diffusion and flow matching share: both turn noise into a chunk of actions, given the observations."""

@@ -1,0 +1,1 @@
+"""What stands between a robot and a policy's network: the raw inputs, and their checks."""

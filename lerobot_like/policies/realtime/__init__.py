@@ -1,0 +1,1 @@
+"""Fitting a new chunk to the actions that a robot executes while it is computed. Only `guidance` imports torch."""

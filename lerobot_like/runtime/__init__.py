@@ -1,0 +1,1 @@
+"""Processes: starting them, watching them, and stopping them together."""

@@ -1,0 +1,1 @@
+"""Spreading simulators over a rank's cores, for recording and evaluation."""

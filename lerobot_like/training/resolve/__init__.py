@@ -1,1 +1,0 @@
-"""From presets, files, checkpoints and flags to one config. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""General helpers that do not depend on robots or training."""
