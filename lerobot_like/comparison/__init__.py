@@ -1,0 +1,1 @@
+"""`compare`: which of several runs or evaluations is better, and whether the data can tell."""
