@@ -7,6 +7,7 @@ import sys
 VERBS = {
     "train": "Train a policy, and evaluate it during training.",
     "eval": "Evaluate a checkpoint in simulation.",
+    "sweep": "Train a grid of settings side by side, and compare the runs.",
     "compare": "Say which runs or evaluations are better, and whether the data can tell.",
     "record": "Record scripted demonstrations as a LeRobot v3.0 dataset.",
     "inspect": "Describe a dataset and check it for problems.",

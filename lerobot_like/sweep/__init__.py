@@ -1,0 +1,1 @@
+"""`sweep`: a grid of settings, trained as separate runs and then compared."""
