@@ -6,6 +6,7 @@ from lerobot_like.envs.aloha.config import AlohaConfig
 from lerobot_like.envs.config import EnvConfig
 from lerobot_like.envs.dm_control.config import DMControlConfig
 from lerobot_like.envs.gym.config import GymConfig
+from lerobot_like.envs.metaworld.config import MetaworldConfig
 from lerobot_like.envs.pusht.config import PushTConfig
 from lerobot_like.utils import process_state
 from lerobot_like.utils.settings import build
@@ -13,7 +14,7 @@ from lerobot_like.utils.settings import build
 if TYPE_CHECKING:
     from lerobot_like.envs.simulator import Simulator
 
-__all__ = ["AlohaConfig", "DMControlConfig", "EnvConfig", "GymConfig", "PushTConfig", "make_env"]
+__all__ = ["AlohaConfig", "DMControlConfig", "EnvConfig", "GymConfig", "MetaworldConfig", "PushTConfig", "make_env"]
 
 
 @process_state.settings_restored()
