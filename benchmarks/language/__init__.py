@@ -1,0 +1,1 @@
+"""Language conditioning, with the real all-MiniLM-L6-v2."""
