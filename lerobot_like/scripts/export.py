@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lerobot_like.config.commands import ExportConfig
-from lerobot_like.config.load import resolve_export
+from lerobot_like.config.load import remembered_evaluation, resolve_export
 from lerobot_like.policies import PolicyConfig
+from lerobot_like.policies.onnx.support import check_exportable
 from lerobot_like.runs.folder import choose_output_dir
 from lerobot_like.scripts.common.command import Job, run_command
 from lerobot_like.scripts.common.help import Usage
@@ -16,11 +17,13 @@ USAGE = Usage(
     flags=[
         "policy.path=POLICY",
         "output_dir=FOLDER",
+        "format",
         "rename_map",
         ("policy.n_action_steps=N", "Actions executed from each chunk. By default as trained."),
     ],
     examples={
         "Export a run's newest checkpoint.": "--policy.path=outputs/first --output_dir=exported",
+        "Export it as one ONNX graph.": "--policy.path=outputs/first --format=onnx --output_dir=exported",
         "Export for a robot whose camera has another name.": (
             "--policy.path=outputs/first --rename_map='{observation.image: observation.images.top}'"
         ),
@@ -30,8 +33,11 @@ USAGE = Usage(
 
 def prepare(flags: dict[str, Any]) -> Job:
     config = resolve_export(flags)
-    folder = choose_output_dir(config.output_dir, "export", "pretrained_model", ("*",))
-    return Job(lambda: _to_lerobot(config.policy, folder))
+    if config.format == "onnx":
+        check_exportable(config.policy)
+    name, write = ("onnx", _to_onnx) if config.format == "onnx" else ("pretrained_model", _to_lerobot)
+    folder = choose_output_dir(config.output_dir, "export", name, ("*",))
+    return Job(lambda: write(config.policy, folder))
 
 
 def _to_lerobot(config: PolicyConfig, folder: Path) -> None:
@@ -41,6 +47,14 @@ def _to_lerobot(config: PolicyConfig, folder: Path) -> None:
     assert config.path is not None
     export_policy(restore_policy(config, config.path), folder)
     log.info(f"exported to {folder}; pass it to LeRobot as --policy.path")
+
+
+def _to_onnx(config: PolicyConfig, folder: Path) -> None:
+    from lerobot_like.policies.onnx.export import export_checkpoint
+
+    assert config.path is not None
+    difference = export_checkpoint(config, folder, remembered_evaluation(config.path))
+    log.info(f"exported to {folder}; its actions differ from the policy's by at most {difference:.0e} of their range")
 
 
 def main(arguments: list[str] | None = None) -> int:
