@@ -13,6 +13,7 @@ VERBS = {
     "inspect": "Describe a dataset and check it for problems.",
     "convert": "Convert any supported dataset to LeRobot v3.0.",
     "export": "Export a policy as a LeRobot checkpoint or an ONNX graph.",
+    "serve": "Serve a policy to robots, over openpi's WebSocket protocol.",
     "report": "Write an HTML report on one or more runs.",
     "presets": "List the presets.",
     "doctor": "Check what this machine can run, and suggest fixes.",
