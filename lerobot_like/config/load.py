@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -89,10 +90,13 @@ def resolve_train(flags: Values) -> tuple[TrainConfig, Start]:
     return dataclasses.replace(config, output_dir=output_dir), start
 
 
-def resolve_eval(flags: Values) -> EvalCommandConfig:
+def resolve_eval(flags: Values, resolve_served: Callable[[Values, Values], EvalCommandConfig]) -> EvalCommandConfig:
+    """`resolve_served` takes over if there is a --policy.url, with all that was asked and the command line's part."""
     flags = lerobot.translate(flags, is_training=False)
     path = take_config_path(flags)
     asked = merge(lerobot.translate(read_config(path), path, is_training=False), flags)
+    if not is_null(group_in(asked, "policy").get("url")):
+        return resolve_served(asked, flags)
     lerobot_only.refuse_missing_models(asked)
     folder = _policy_folder(asked)
     if folder:

@@ -6,13 +6,16 @@ from lerobot_like.config import validate
 from lerobot_like.config.commands import EvalCommandConfig
 from lerobot_like.config.load import resolve_eval
 from lerobot_like.config.perturbations import check_perturbations
-from lerobot_like.errors import InputError
+from lerobot_like.errors import InputError, require_extra
 from lerobot_like.scripts.common.command import PRINTING, SOURCES, Job, printing, run_command, take_printing, world_size
 from lerobot_like.scripts.common.help import Usage
+
+_SERVED = {"--policy.url=URL": "Or a policy server's address, as ws://HOST:PORT."}
 
 USAGE = Usage(
     flags=[
         ("policy.path=POLICY", "A run, a checkpoint, a pretrained_model folder or a hub id."),
+        "policy.url=URL",
         ("env.type=NAME", "The simulator. By default the one that the policy remembers."),
         ("env.task=TASK", "The simulator's task, or several as FIRST,SECOND."),
         "eval.n_episodes",
@@ -44,7 +47,7 @@ USAGE = Usage(
 
 def prepare(flags: dict[str, Any]) -> Job:
     prints = take_printing(flags)
-    config = resolve_eval(flags)
+    config = resolve_eval(flags, _resolve_served)
     if prints:
         return printing(config)
     env, path = config.env, config.policy.path
@@ -70,6 +73,14 @@ def prepare(flags: dict[str, Any]) -> Job:
     return Job(work, config.num_processes)
 
 
+def _resolve_served(asked: dict[str, Any], flags: dict[str, Any]) -> EvalCommandConfig:
+    for module in "websockets", "msgpack":
+        require_extra("serve", module, "--policy.url")
+    from lerobot_like.evaluation.served.config import resolve_served
+
+    return resolve_served(asked, flags)
+
+
 def _offline_job(config: EvalCommandConfig, path: Path) -> Job:
     validate.check_instructions(config.eval, config.policy, None)
     config.backend.resolve(world_size(config.num_processes))
@@ -84,7 +95,7 @@ def _offline_job(config: EvalCommandConfig, path: Path) -> Job:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    return run_command("eval", arguments, EvalCommandConfig, SOURCES | PRINTING, prepare, USAGE)
+    return run_command("eval", arguments, EvalCommandConfig, SOURCES | _SERVED | PRINTING, prepare, USAGE)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Scoring a policy that a server runs, for `eval --policy.url`."""
