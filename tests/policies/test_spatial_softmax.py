@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from lerobot_like.config.load import resolve_train
 from lerobot_like.errors import InputError
 from lerobot_like.policies.networks.backbones import make_backbone
 from tests.helpers import TINY_POLICIES, random_batch, tiny_policy
@@ -22,6 +23,13 @@ def test_a_keypoint_is_the_position_of_its_heatmaps_peak():
     keypoints = backbone(images)
     assert keypoints.shape == (1, channels, 1, 1)
     assert (keypoints.flatten() / 5).tolist() == pytest.approx([0.5, -0.875, -1, 0.5], abs=1e-4)
+
+
+def test_act_does_not_look_for_its_resnets_weights_unless_they_are_named():
+    policy = {"type": "act", "vision_backbone": "spatial_softmax"}
+    assert resolve_train({"policy": policy})[0].policy.pretrained_backbone_weights is None
+    named = policy | {"pretrained_backbone_weights": "a1_in1k"}
+    assert resolve_train({"policy": named})[0].policy.pretrained_backbone_weights == "a1_in1k"
 
 
 def test_an_image_smaller_than_a_patch_is_refused():

@@ -73,6 +73,8 @@ def timm_name(backbone: Any) -> str | None:
 
 
 def implied_weights(policy: dict[str, Any]) -> dict[str, Any]:
-    """Return the default that a policy's settings imply: timm/NAME.TAG names weights, so they are loaded."""
+    """Return the default that a policy's settings imply: timm/NAME.TAG names weights, and a small backbone has none."""
+    if policy.get("vision_backbone") in SMALL_BACKBONES:
+        return {"pretrained_backbone_weights": None}
     names_weights = "." in (timm_name(policy.get("vision_backbone")) or "")
     return {"pretrained_backbone_weights": "default"} if names_weights else {}
