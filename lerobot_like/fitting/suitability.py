@@ -6,12 +6,16 @@ import numpy as np
 import torch
 
 from lerobot_like.config.train import TrainConfig
-from lerobot_like.datasets.dataset import Rows
-from lerobot_like.features import ACTION, Stats, camera_keys
-from lerobot_like.policies import DiffusionConfig, PolicyConfig
+from lerobot_like.datasets.dataset import Dataset, Rows
+from lerobot_like.datasets.replay import ReplayBuffer
+from lerobot_like.datasets.statistics import column_stats
+from lerobot_like.datasets.stream import Stream
+from lerobot_like.features import ACTION, REWARD, Stats, camera_keys
+from lerobot_like.policies import DiffusionConfig, PolicyConfig, TDMPCConfig
 from lerobot_like.policies.common.normalizer import STATS_OF, is_negligible
 from lerobot_like.policies.denoising.config import DenoisingConfig
 from lerobot_like.policies.policy import Policy
+from lerobot_like.policies.tdmpc.layers import symexp
 from lerobot_like.policies.timm_backbone.config import BackboneConfig, TimmModel
 from lerobot_like.policies.timm_backbone.registry import image_stats
 from lerobot_like.utils.columns import is_unchanged, list_names
@@ -111,6 +115,25 @@ def check_ranges(policy: Policy, stats: Stats) -> None:
                 f"{_dimensions(config, key, is_clipped)} reaches {reach.max():.3g} after normalization, but the policy "
                 f"clips it at {limit:g}. Set --policy.clip_sample=false, or use {fix} with the data's own statistics."
             )
+
+
+def check_rewards(policy: PolicyConfig, dataset: Dataset | Stream | None, replay: ReplayBuffer | None) -> None:
+    """Warn if TD-MPC's bins would clip the rewards that it starts from."""
+    if not isinstance(policy, TDMPCConfig) or not policy.num_bins:
+        return
+    if dataset:
+        in_memory = dataset.subset if isinstance(dataset, Stream) else dataset
+        stats = in_memory.stats([REWARD], use_imagenet_stats=False)[REWARD]
+    else:
+        assert replay is not None
+        stats = column_stats(replay.column(REWARD))
+    low, high = stats["min"].min(), stats["max"].max()
+    first, last = symexp(torch.tensor([policy.vmin, policy.vmax])).tolist()
+    if low < first or high > last:
+        log.warning(
+            f"the rewards run from {low:.3g} to {high:.3g}, but the policy clips rewards and values to its bins, from "
+            f"{first:.3g} to {last:.3g}. Widen them, as with --policy.vmin=-10 --policy.vmax=10."
+        )
 
 
 def _check_crop(policy: DenoisingConfig) -> None:

@@ -89,6 +89,7 @@ def prepare_run(asked: TrainConfig, start: Start, devices: DeviceEnv) -> Prepare
         policy.normalizer.set_stats(suitability.usable_stats(stats, policy_config))
     if stats:
         suitability.check_ranges(policy, stats)
+        suitability.check_rewards(policy_config, dataset, collector.buffer if collector else None)
 
     n_trained = sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad)
     log.info(f"policy: {n_trained / 1e6:.2f}M parameters, reading {', '.join(policy_config.input_features)}")

@@ -13,7 +13,7 @@ from lerobot_like.datasets import stream
 from lerobot_like.features import Feature
 from lerobot_like.fitting import suitability
 from lerobot_like.policies import DiffusionConfig
-from tests.helpers import refusal, run_here, toy_flags, train_toy
+from tests.helpers import PENDULUM, refusal, run_here, toy_flags, train_toy
 from tests.named_data import JOINTS, STATE, noise, write_joints, write_named
 
 
@@ -120,3 +120,11 @@ def test_a_fine_tune_is_told_of_another_rate_order_or_range(tmp_path, capsys):
     assert "(pan, lift, grip), but this data has (grip, lift, pan)" in order and "action[pan] varies" in frozen
     config = load_policy(f"{other}-run").config
     assert (config.trained_on.fps, config.action_names) == (30, JOINTS[::-1])
+
+
+@pytest.mark.parametrize("source", [[], ["--dataset.streaming=true"], PENDULUM], ids=["dataset", "stream", "online"])
+@pytest.mark.parametrize(("vmin", "vmax", "is_clipped"), [(0, 6, True), (-6, -2, True), (-6, 6, False)])
+def test_rewards_outside_the_bins_are_warned_of(toy_data, tmp_path, capsys, source, vmin, vmax, is_clipped):
+    bins = "--policy.num_bins=8", f"--policy.vmin={vmin}", f"--policy.vmax={vmax}"
+    train_toy(None if source is PENDULUM else toy_data, tmp_path / "run", "--steps=1", *source, *bins, policy="tdmpc")
+    assert ("clips rewards and values to its bins" in capsys.readouterr().err) == is_clipped
