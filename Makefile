@@ -22,7 +22,7 @@ CORE_TESTS := tests/config tests/training tests/runs tests/released/test_stored_
 	tests/datasets/test_datasets.py tests/integration/test_ddp.py \
 	tests/integration/test_launch.py $(addprefix tests/policies/test_,act.py diffusion.py from_lerobot.py onnx.py)
 
-.PHONY: quickstart test test-unit test-xla test-lowest test-cluster test-gpu check-gpu benchmark benchmark-learning benchmark-gpu lint format setup setup-xla opengl
+.PHONY: quickstart test test-unit test-tutorial test-xla test-lowest test-cluster test-gpu check-gpu benchmark benchmark-learning benchmark-gpu lint format setup setup-xla opengl
 
 quickstart: setup
 	$(BIN)/lerobot-like train --preset=quickstart --output_dir=outputs/quickstart --resume=auto
@@ -32,6 +32,9 @@ test: setup
 
 test-unit: setup
 	$(IN_PARALLEL) $(BIN)/pytest $(PARALLEL_FLAGS) --ignore=tests/integration -m "not slow and not xla and not cluster"
+
+test-tutorial: setup
+	$(IN_PARALLEL) $(BIN)/pytest -m tutorial tests/integration/test_tutorial.py
 
 # torch_xla needs an older torch, and so an environment of its own. It also holds the rest at their lowest versions,
 # which the extras language and metaworld do not allow.

@@ -23,6 +23,7 @@ def run_blocks(chosen, folder):
     return [run_apart(["bash", "-ec", block], cwd=folder, PATH=path, CUDA_VISIBLE_DEVICES="") for block in chosen]
 
 
+@pytest.mark.tutorial
 def test_the_tutorial_runs_as_written_and_every_launcher_gives_the_same_losses(tmp_path):
     tutorial = blocks("examples/multi_gpu.md", "bash")
     done, runs = run_blocks(tutorial, tmp_path), tmp_path / RUNS
