@@ -118,7 +118,7 @@ def check_ranges(policy: Policy, stats: Stats) -> None:
 
 
 def check_rewards(policy: PolicyConfig, dataset: Dataset | Stream | None, replay: ReplayBuffer | None) -> None:
-    """Warn if TD-MPC's bins would clip the rewards that it starts from."""
+    """Warn if TD-MPC's bins would clip the rewards that it starts from, or their discounted sums."""
     if not isinstance(policy, TDMPCConfig) or not policy.num_bins:
         return
     if dataset:
@@ -129,10 +129,13 @@ def check_rewards(policy: PolicyConfig, dataset: Dataset | Stream | None, replay
         stats = column_stats(replay.column(REWARD))
     low, high = stats["min"].min(), stats["max"].max()
     first, last = symexp(torch.tensor([policy.vmin, policy.vmax])).tolist()
-    if low < first or high > last:
+    # A value is at most a reward over 1 - discount. Undiscounted values have no such bound.
+    n_steps = 1 / (1 - policy.discount) if policy.discount < 1 else 1
+    if min(low, low * n_steps) < first or max(high, high * n_steps) > last:
         log.warning(
-            f"the rewards run from {low:.3g} to {high:.3g}, but the policy clips rewards and values to its bins, from "
-            f"{first:.3g} to {last:.3g}. Widen them, as with --policy.vmin=-10 --policy.vmax=10."
+            f"the policy clips rewards and values to its bins, from {first:.3g} to {last:.3g}. That is too narrow for "
+            f"rewards from {low:.3g} to {high:.3g} at --policy.discount={policy.discount}. Widen the bins, as with "
+            "--policy.vmin=-10 --policy.vmax=10."
         )
 
 

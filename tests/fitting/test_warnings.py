@@ -10,9 +10,10 @@ import torch
 from lerobot_like import load_policy
 from lerobot_like.config.train import TrainConfig
 from lerobot_like.datasets import stream
-from lerobot_like.features import Feature
+from lerobot_like.datasets.replay import ReplayBuffer
+from lerobot_like.features import ACTION, REWARD, Feature
 from lerobot_like.fitting import suitability
-from lerobot_like.policies import DiffusionConfig
+from lerobot_like.policies import DiffusionConfig, TDMPCConfig
 from tests.helpers import PENDULUM, refusal, run_here, toy_flags, train_toy
 from tests.named_data import JOINTS, STATE, noise, write_joints, write_named
 
@@ -128,3 +129,13 @@ def test_rewards_outside_the_bins_are_warned_of(toy_data, tmp_path, capsys, sour
     bins = "--policy.num_bins=8", f"--policy.vmin={vmin}", f"--policy.vmax={vmax}"
     train_toy(None if source is PENDULUM else toy_data, tmp_path / "run", "--steps=1", *source, *bins, policy="tdmpc")
     assert ("clips rewards and values to its bins" in capsys.readouterr().err) == is_clipped
+
+
+@pytest.mark.parametrize(
+    ("reward", "discount", "is_clipped"), [(4, 0.97, False), (8, 0.97, True), (4, 0.99, True), (4, 1, False)]
+)
+def test_values_outside_the_bins_are_warned_of(capsys, reward, discount, is_clipped):
+    replay = ReplayBuffer(capacity=10)
+    replay.add({ACTION: np.zeros((2, 1), "float32"), REWARD: np.array([0, reward], "float32")})
+    suitability.check_rewards(TDMPCConfig(num_bins=32, vmin=0, vmax=5.15, discount=discount), None, replay)
+    assert ("too narrow" in capsys.readouterr().err) == is_clipped
