@@ -100,6 +100,7 @@ def flags_of(toy_data, run, policy, recipe, *extra):
         flags.append("--policy.optimizer_lr_backbone=0")
     if (policy, recipe) == ("tdmpc", "adamw"):  # Its gradient passes through the frozen target network.
         flags += [f"--policy.{name}={value}" for name, value in TDMPC2.items()]
+        flags.append("--policy.bin_smoothing=0.75")
     if (policy, recipe) == ("flow", "sgd"):
         flags.append("--optimizer.lr=5e-2")  # Its gradients are small, and its returns must show the training.
     if (policy, recipe) == ("flow", "adamw"):

@@ -132,6 +132,8 @@ def test_tdmpc_learns_to_reach_a_goal_from_random_actions():
     assert tdmpc_errors() == pytest.approx([0, 0], abs=0.3)  # Standing still gives 0.9.
 
 
-def test_tdmpc_learns_it_with_the_options_of_tdmpc2_too():
-    options = {"use_max_entropy_prior": True, "simnorm_dim": 3, "num_bins": 21, "vmin": -2.0, "vmax": 2.0}
-    assert tdmpc_errors(**options, consistency_coeff=20.0) == pytest.approx([0, 0], abs=0.3)
+@pytest.mark.parametrize("bin_smoothing", [None, 0.75])
+def test_tdmpc_learns_it_with_the_options_of_tdmpc2_too(bin_smoothing):
+    bins = {"num_bins": 21, "vmin": -2.0, "vmax": 2.0, "bin_smoothing": bin_smoothing}
+    errors = tdmpc_errors(**bins, use_max_entropy_prior=True, simnorm_dim=3, consistency_coeff=20.0)
+    assert errors == pytest.approx([0, 0], abs=0.3)

@@ -8,7 +8,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from lerobot_like.errors import InputError
 from lerobot_like.policies.lerobot.export import export_policy
-from lerobot_like.policies.tdmpc.layers import TwoHotRegression, sample_squashed_gaussian, symlog
+from lerobot_like.policies.tdmpc.layers import TwoHotRegression, sample_squashed_gaussian, symexp, symlog
 from tests.helpers import random_batch, random_observation, tiny_policy
 from tests.integration.conformance import TDMPC2
 
@@ -29,6 +29,16 @@ def test_the_best_two_hot_prediction_decodes_to_its_target_within_the_bins(targe
     assert 1 <= (two_hot > 1e-6).sum() <= 2
     expected = min(max(target, 1 - torch.e**2), torch.e**6 - 1)
     assert regression.value(two_hot.log()).item() == pytest.approx(expected, rel=1e-4, abs=1e-4)
+
+
+@given(st.floats(1, 3, width=32))
+def test_a_smoothed_target_has_its_mean_at_the_value_and_the_deviation_asked_for(position):
+    regression = tiny_policy("tdmpc", STATE, num_bins=17, vmin=-2.0, vmax=6.0, bin_smoothing=1.5).model.regression
+    logits, target = torch.zeros(17, requires_grad=True), symexp(torch.tensor(position))
+    regression.loss(logits, target).backward()
+    histogram = (logits.softmax(-1) - logits.grad).detach().clamp(min=0)
+    assert regression.value(histogram.log()).item() == pytest.approx(target.item(), rel=1e-3)
+    assert (histogram @ (regression.bins - position).square()).sqrt().item() == pytest.approx(0.75, rel=1e-2)
 
 
 def test_symlog_has_a_slope_of_1_at_0():
@@ -114,6 +124,7 @@ def test_a_full_turn_of_an_angle_changes_nothing_and_is_not_exported_to_lerobot(
     [
         ({"simnorm_dim": 4}, "latent_dim=8"),
         ({"vmin": 10}, "not below"),
+        ({"bin_smoothing": 1.0}, "needs bins"),
         *(({"angle_dims": dims}, "different dimensions") for dims in ([3], [-1], [0, 0])),
     ],
 )

@@ -30,8 +30,10 @@ policy:
   q_ensemble_size: 2
   simnorm_dim: 4
   num_bins: 32
-  vmin: 0.0  # The suite's rewards are from 0 to 1 in each step.
-  vmax: 6.0
+  # Values run from 0 to action_repeat / (1 - discount), whose symlog is 4.9. The smoothing needs a margin at each end.
+  vmin: -0.35
+  vmax: 5.15
+  bin_smoothing: 0.75
   use_max_entropy_prior: true
   horizon: 3
   discount: 0.97

@@ -21,7 +21,8 @@ Q_PAIRS = "noise.q_pairs"  # (B, 2, 2): a pair of Q heads for the value target, 
 SHIFTS = "noise.shift"  # (B, horizon + 1, cameras, 2): pixels down and right.
 PRIOR_NOISE = "noise.prior"  # (B, horizon, A): standard normal, for the actions that the max-entropy prior samples.
 # LeRobot has none of these. They are saved only if they are set.
-TDMPC2_FIELDS = ("mlp_activation", "simnorm_dim", "num_bins", "vmin", "vmax", "use_max_entropy_prior", "entropy_coeff")
+_BIN_FIELDS = ("num_bins", "vmin", "vmax", "bin_smoothing")
+TDMPC2_FIELDS = ("mlp_activation", "simnorm_dim", *_BIN_FIELDS, "use_max_entropy_prior", "entropy_coeff")
 ANGLE_FIELDS = ("angle_dims", "find_angle_dims")
 
 _NORMALIZATION: dict[FeatureType, Normalization] = {
@@ -91,6 +92,9 @@ class TDMPCConfig(PolicyConfig):
         -10.0, "The first bin, as a symlog. Lower values are clipped to it.", at_least=-20, at_most=20
     )
     vmax: float = sparse_setting(10.0, "The last bin, as a symlog: 10 stands for 22,025.", at_least=-20, at_most=20)
+    bin_smoothing: float | None = sparse_setting(
+        None, "HL-Gauss: each target is a Gaussian with this deviation, in bins.", at_least=0.5, at_most=10
+    )
     use_max_entropy_prior: bool = sparse_setting(
         False, "TD-MPC2, for online training: a Gaussian policy head maximizes Q and entropy, and there is no V."
     )
@@ -125,6 +129,10 @@ class TDMPCConfig(PolicyConfig):
             )
         if self.vmin >= self.vmax:
             raise InputError(f"--policy.vmin={self.vmin} is not below --policy.vmax={self.vmax}. Lower it.")
+        if self.bin_smoothing and not self.num_bins:
+            raise InputError(
+                "--policy.bin_smoothing needs bins. Set --policy.num_bins, or --policy.bin_smoothing=null."
+            )
         if self.angle_dims and self.input_features:
             size = self.input_features[STATE].shape[0] if STATE in self.input_features else 0
             if len(set(self.angle_dims) & set(range(size))) < len(self.angle_dims):

@@ -53,6 +53,22 @@ class TwoHotRegression(ScalarRegression):
         return -(two_hot * outputs.log_softmax(-1)).sum(-1)
 
 
+class GaussianHistogramRegression(TwoHotRegression):
+    """The target is a Gaussian over the bins, as in HL-Gauss (Farebrother et al., 2024). `std` is in bin widths.
+
+    A two-hot target on a bin's centre is one-hot. Its saturated softmax holds a bootstrapped value on that bin.
+    """
+
+    def __init__(self, n_bins: int, low: float, high: float, std: float) -> None:
+        super().__init__(n_bins, low, high)
+        self._std = std * self._bin_width
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        position = symlog(target).clamp(self._low, self._high)[..., None]
+        histogram = (-0.5 * ((position - self.bins) / self._std).square()).softmax(-1)
+        return -(histogram * outputs.log_softmax(-1)).sum(-1)
+
+
 def symlog(x: Tensor) -> Tensor:
     """sign(x) log(1 + |x|). Written with sign and abs, its slope at 0 would be 0 instead of 1."""
     sign = torch.where(x < 0, -1.0, 1.0)

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 from lerobot_like.features import ACTION, ENV_STATE, STATE, Batch, camera_keys
 from lerobot_like.policies.kernels.functional import is_eager_on_cpu
 from lerobot_like.policies.tdmpc.config import TDMPCConfig
-from lerobot_like.policies.tdmpc.layers import ScalarRegression, SimNorm, TwoHotRegression, sample_squashed_gaussian
+from lerobot_like.policies.tdmpc.layers import (
+    GaussianHistogramRegression,
+    ScalarRegression,
+    SimNorm,
+    TwoHotRegression,
+    sample_squashed_gaussian,
+)
 
 _KERNEL_SIZES = (7, 5, 3, 3)  # Each convolution has a stride of 2 and no padding.
 MIN_IMAGE_SIDE = 39  # The convolutions reduce this to one pixel.
@@ -46,9 +52,7 @@ class WorldModel(nn.Module):
         self.input_keys = [*camera_keys(inputs), *(key for key in (ENV_STATE, STATE) if key in inputs)]
         self.encoders = nn.ModuleList(_encoder(config, key) for key in self.input_keys)
         self.dynamics = nn.Sequential(*_trunk(config, latent_dim + action_dim), *_to_latent(config, mlp_dim))
-        self.regression = (
-            TwoHotRegression(config.num_bins, config.vmin, config.vmax) if config.num_bins else ScalarRegression()
-        )
+        self.regression = _regression(config)
         n_outputs = self.regression.n_outputs
         self.reward_head = _head(config, latent_dim + action_dim, n_outputs)
         self._has_gaussian_policy = config.use_max_entropy_prior
@@ -131,6 +135,13 @@ def min_q(q: Tensor, pair: Tensor) -> Tensor:
 
 def _select_heads(q: Tensor, pair: Tensor) -> Tensor:
     return q.gather(-1, pair[:, None].expand(-1, q.shape[1], -1))
+
+
+def _regression(config: TDMPCConfig) -> ScalarRegression:
+    if not config.num_bins:
+        return ScalarRegression()
+    bins = config.num_bins, config.vmin, config.vmax
+    return GaussianHistogramRegression(*bins, config.bin_smoothing) if config.bin_smoothing else TwoHotRegression(*bins)
 
 
 def _encoder(config: TDMPCConfig, key: str) -> nn.Module:
