@@ -49,8 +49,11 @@ class TwoHotRegression(ScalarRegression):
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         position = symlog(target).clamp(self._low, self._high)[..., None]
-        two_hot = (1 - (position - self.bins).abs() / self._bin_width).clamp(min=0)
-        return -(two_hot * outputs.log_softmax(-1)).sum(-1)
+        return -(self._histogram(position - self.bins) * outputs.log_softmax(-1)).sum(-1)
+
+    def _histogram(self, offsets: Tensor) -> Tensor:
+        """Return each bin's share of a target that lies `offsets`, (..., n_bins), from the bins' centres."""
+        return (1 - offsets.abs() / self._bin_width).clamp(min=0)
 
 
 class GaussianHistogramRegression(TwoHotRegression):
@@ -63,10 +66,8 @@ class GaussianHistogramRegression(TwoHotRegression):
         super().__init__(n_bins, low, high)
         self._std = std * self._bin_width
 
-    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        position = symlog(target).clamp(self._low, self._high)[..., None]
-        histogram = (-0.5 * ((position - self.bins) / self._std).square()).softmax(-1)
-        return -(histogram * outputs.log_softmax(-1)).sum(-1)
+    def _histogram(self, offsets: Tensor) -> Tensor:
+        return (-0.5 * (offsets / self._std).square()).softmax(-1)
 
 
 def symlog(x: Tensor) -> Tensor:
